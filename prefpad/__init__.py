@@ -1,0 +1,54 @@
+"""Preference training on TRL that is right about padding, and several times faster.
+
+Names load on first use, so that `device_env` can run before torch is imported.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from prefpad.errors import PrefPadError
+
+if TYPE_CHECKING:
+    from prefpad.collate.collator import PrefPadCollator
+    from prefpad.data import load_pairs
+    from prefpad.devices import Topology, apply_device_env, device_env
+    from prefpad.trainers.config import PrefPadDPOConfig, PrefPadRewardConfig
+    from prefpad.trainers.dpo import PrefPadDPOTrainer
+    from prefpad.trainers.reward import PrefPadRewardTrainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PrefPadCollator",
+    "PrefPadDPOConfig",
+    "PrefPadDPOTrainer",
+    "PrefPadError",
+    "PrefPadRewardConfig",
+    "PrefPadRewardTrainer",
+    "Topology",
+    "apply_device_env",
+    "device_env",
+    "load_pairs",
+]
+
+_HOMES = {
+    "PrefPadCollator": "collate.collator",
+    "PrefPadDPOConfig": "trainers.config",
+    "PrefPadDPOTrainer": "trainers.dpo",
+    "PrefPadRewardConfig": "trainers.config",
+    "PrefPadRewardTrainer": "trainers.reward",
+    "Topology": "devices",
+    "apply_device_env": "devices",
+    "device_env": "devices",
+    "load_pairs": "data",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'prefpad' has no attribute {name!r}")
+    return getattr(import_module(f"prefpad.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,90 @@
+"""The records that reading produces: a row as found, a pair as understood, and the account of both."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefpad.errors import PrefPadError
+
+Message = dict[str, Any]
+Text = str | list[Message]
+
+PLACES_KEPT = 20  # for each reason, so that a tally's size does not grow with the file
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a row stands: a file's line (from 1), or a table's row (from 0, as `dataset[i]` counts).
+
+    >>> str(Origin("pairs.jsonl", 212))
+    'pairs.jsonl, line 212'
+    """
+
+    source: str
+    number: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.source}, {self.unit} {self.number}"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One record of a source, before its layout is known."""
+
+    values: dict[str, Any]
+    origin: Origin
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A prompt and two replies: all three text, or all three lists of messages."""
+
+    prompt: Text
+    chosen: Text
+    rejected: Text
+    origin: Origin
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    score_chosen: float | None = None
+    score_rejected: float | None = None
+    margin: float | None = None
+    ref_chosen_logps: float | None = None
+    ref_rejected_logps: float | None = None
+
+
+@dataclass
+class Ledger:
+    """Counts by reason, with the first places where each reason applied."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[Origin]] = field(default_factory=dict)
+
+    def add(self, reason: str, origin: Origin) -> None:
+        self.counts[reason] += 1
+        places = self.places.setdefault(reason, [])
+        if len(places) < PLACES_KEPT:
+            places.append(origin)
+
+    def describe(self) -> str:
+        """For example `3 empty reply (first: a.jsonl, line 7); 1 identical replies (a.jsonl, line 9)`."""
+        return "; ".join(
+            f"{count} {reason} ({'first: ' if count > 1 else ''}{self.places[reason][0]})"
+            for reason, count in self.counts.most_common()
+        )
+
+
+@dataclass
+class Tally:
+    """The account of one pass over a source. Every row ends up in `pairs`, in `skipped`, or (K replies) in both."""
+
+    strict: bool = False
+    layout: str = ""
+    rows: int = 0
+    pairs: int = 0
+    skipped: Ledger = field(default_factory=Ledger)
+
+    def skip(self, reason: str, origin: Origin) -> None:
+        if self.strict:
+            raise PrefPadError(f"{origin}: {reason}. Mend the row, or turn `strict` off to skip it.")
+        self.skipped.add(reason, origin)

@@ -1,0 +1,48 @@
+"""What prefpad tells the user while it works: counts, cuts, fallbacks and ignored settings.
+
+Notices go to the `prefpad` logger. They reach standard error unless the program has set up logging of its own.
+"""
+
+import logging
+import os
+import re
+import sys
+
+logger = logging.getLogger("prefpad")
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    r"""Spell out control characters, so that a user's text cannot drive the terminal. Newlines and tabs stay.
+
+    >>> print(printable("red\x1b[31m"))
+    red\x1b[31m
+    """
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    """Report a fact, from the first process of a distributed run only."""
+    _log(logging.INFO, message)
+
+
+def warn(message: str) -> None:
+    """Report something that the user may want to change, from the first process only."""
+    _log(logging.WARNING, message)
+
+
+def _log(level: int, message: str) -> None:
+    if os.environ.get("RANK", "0") in ("0", "-1"):
+        logger.log(level, "%s", printable(message))
+
+
+class _StderrUnlessConfigured(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:
+            print(f"prefpad: {record.getMessage()}", file=sys.stderr)
+
+
+logger.addHandler(_StderrUnlessConfigured())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
