@@ -1,13 +1,16 @@
 """The records that reading produces: a row as found, a pair as understood, and the account of both."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from prefpad import notices
 from prefpad.errors import PrefPadError
 
 Message = dict[str, Any]
 Text = str | list[Message]
+HeaderTest = Callable[[list[str]], bool]  # whether these could be the column names of preference data
 
 PLACES_KEPT = 20  # for each reason, so that a tally's size does not grow with the file
 
@@ -88,3 +91,23 @@ class Tally:
         if self.strict:
             raise PrefPadError(f"{origin}: {reason}. Mend the row, or turn `strict` off to skip it.")
         self.skipped.add(reason, origin)
+
+
+class UnusableError(Exception):
+    """A well-formed row that holds no preference. The message is the reason under which it is counted."""
+
+
+class MalformedError(Exception):
+    """A value that cannot be read. Whoever knows the row's origin turns this into a `PrefPadError`."""
+
+
+@dataclass
+class Remarks:
+    """Warnings about one source, each given once however many rows or passes bring it up."""
+
+    topics: set[str] = field(default_factory=set)
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self.topics:
+            self.topics.add(topic)
+            notices.warn(message)

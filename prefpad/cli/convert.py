@@ -1,0 +1,61 @@
+"""`prefpad convert`: any layout in, TRL's form out."""
+
+import gzip
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from prefpad import notices
+from prefpad.atomic import atomic_path
+from prefpad.cli.source_options import ColumnsOption, ConfigOption, SourceArgument, SplitOption, StrictOption
+from prefpad.errors import PrefPadError
+
+# JSON allows these unescaped, but terminals act on them, and some readers take them for line ends.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def convert(
+    source: SourceArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write this .jsonl or .jsonl.gz file instead of printing."),
+    ] = None,
+    split: SplitOption = None,
+    config: ConfigOption = None,
+    columns: ColumnsOption = None,
+    strict: StrictOption = False,
+) -> None:
+    """Print preference data as JSON Lines with prompt, chosen and rejected, the form that TRL reads."""
+    from prefpad.data import describe_tally, open_source
+    from prefpad.data.dataset import as_record, to_json
+    from prefpad.data.records import Tally
+
+    opened, tally = open_source(source, split=split, config=config, columns=columns), Tally(strict=strict)
+    lines = (_escaped(to_json(as_record(pair))) for pair in opened.pairs(tally))
+    if output is None:
+        sys.stdout.buffer.writelines(lines)
+        sys.stdout.buffer.flush()
+    else:
+        _check_output(output, opened.files)
+        with atomic_path(output) as temporary, temporary.open("wb") as file:
+            if output.suffix == ".gz":
+                with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+                    packed.writelines(lines)
+            else:
+                file.writelines(lines)
+    notices.say(describe_tally(opened.name, tally))
+
+
+def _escaped(line: str) -> bytes:
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line).encode() + b"\n"
+
+
+def _check_output(output: Path, inputs: Iterable[Path]) -> None:
+    if not output.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
+        raise PrefPadError(f"The output is JSON Lines, which {output} does not suggest. End it in .jsonl or .jsonl.gz.")
+    if output.exists() and any(output.samefile(path) for path in inputs):
+        raise PrefPadError(f"{output} is also the input, and its other columns would be lost. Choose another name.")

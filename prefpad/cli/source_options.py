@@ -1,0 +1,35 @@
+"""The argument and options of every command that reads preference data."""
+
+from typing import Annotated
+
+import typer
+
+_PANEL = "Reading"
+
+SourceArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE", help="A file, folder, quoted glob, saved dataset or Hub name.", show_default=False
+    ),
+]
+SplitOption = Annotated[
+    str | None,
+    typer.Option("--split", help="The split to read. By default, the training split.", rich_help_panel=_PANEL),
+]
+ConfigOption = Annotated[
+    str | None,
+    typer.Option("--config", help="A Hub dataset's config, or a folder's subfolder.", rich_help_panel=_PANEL),
+]
+ColumnsOption = Annotated[
+    str | None,
+    typer.Option(
+        "--columns",
+        metavar="ROLE=COLUMN,...",
+        help="Roles for columns with unknown names, as in prompt=question,chosen=good,rejected=bad.",
+        rich_help_panel=_PANEL,
+    ),
+]
+StrictOption = Annotated[
+    bool,
+    typer.Option("--strict", help="Stop at the first row that would be skipped.", rich_help_panel=_PANEL),
+]

@@ -1,0 +1,102 @@
+"""Rows of Arrow data: Parquet and Arrow files, and `datasets` objects.
+
+Arrow gives every object in a column the keys of all the others, as nulls. Those are taken out again here, where the
+types tell filler from a null that the user wrote.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prefpad.data.decoding import unreadable
+from prefpad.data.records import Origin, Row
+from prefpad.errors import PrefPadError
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+
+BATCH_ROWS = 256
+
+
+def arrow_file_rows(path: Path, *, parquet: bool) -> Iterator[Row]:
+    try:
+        with path.open("rb") as file:
+            if parquet:
+                table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                batches = table.iter_batches(BATCH_ROWS, use_threads=False)
+            elif file.peek(6).startswith(b"ARROW1"):
+                reader = pa.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(file)
+            yield from _numbered(_batch_values(batches), str(path))
+    except (OSError, pa.ArrowException) as error:
+        raise unreadable(path, error) from error
+
+
+def dataset_rows(dataset: Dataset, name: str) -> Iterator[Row]:
+    if dataset.format["type"] == "custom":  # the rows are whatever the user's transform makes of them
+        return _numbered(dataset, name)
+    return _numbered(_batch_values(dataset.with_format("arrow").iter(BATCH_ROWS)), name)
+
+
+def stream_rows(dataset: IterableDataset, name: str) -> Iterator[Row]:
+    """All the rows, also inside a DataLoader worker, where plain iteration would give that worker's shards only."""
+    types = {field.name: field.type for field in dataset.features.arrow_schema} if dataset.features else {}
+    values = (
+        {key: _restore(cells[0], types.get(key), decoded=True) for key, cells in batch.items()}
+        for batch in dataset.with_format(None).iter(1)
+    )
+    try:
+        yield from _numbered(values, name)
+    except Exception as error:  # a stream fails late, with whatever its network client, parser or generator raises
+        raise PrefPadError(f"Cannot read on in {name}: {error!r}. Check the connection and the data.") from error
+
+
+def dataset_bytes(dataset: Dataset) -> Iterator[bytes | pa.Buffer]:
+    """The dataset's content, in a form that does not depend on its files, chunks or index mapping."""
+    if dataset.format["type"] == "custom":
+        yield from (repr(values).encode() for values in dataset)
+        return
+    yield dataset.data.schema.to_string(show_schema_metadata=False).encode()
+    for table in dataset.with_format("arrow").iter(4 * BATCH_ROWS):
+        # A slice shares buffers with its neighbours; `take` copies out the rows' own bytes.
+        for batch in table.combine_chunks().take(pa.arange(0, len(table))).to_batches():
+            yield batch.serialize()
+
+
+def _numbered(rows: Iterable[dict[str, Any]], name: str) -> Iterator[Row]:
+    return (Row(values, Origin(name, number, "row")) for number, values in enumerate(rows))
+
+
+def _batch_values(batches: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        nested = [(field.name, field.type) for field in batch.schema if _holds_objects(field.type)]
+        for start in range(0, len(batch), BATCH_ROWS):
+            for values in batch.slice(start, BATCH_ROWS).to_pylist():
+                for name, kind in nested:
+                    values[name] = _restore(values[name], kind, decoded=False)
+                yield values
+
+
+def _holds_objects(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.StructType | pa.JsonType):
+        return True
+    return hasattr(kind, "value_field") and _holds_objects(kind.value_type)
+
+
+def _restore(value: Any, kind: pa.DataType | None, *, decoded: bool) -> Any:
+    if isinstance(kind, pa.JsonType):
+        return value if decoded or value is None else json.loads(value)
+    if isinstance(kind, pa.StructType) and isinstance(value, dict):
+        present = (field for field in kind if value.get(field.name) is not None)
+        return {field.name: _restore(value[field.name], field.type, decoded=decoded) for field in present}
+    if kind is not None and isinstance(value, list) and _holds_objects(kind):
+        return [_restore(item, kind.value_type, decoded=decoded) for item in value]
+    return value

@@ -1,0 +1,223 @@
+"""Which column plays which role.
+
+Each role has a few known names, and a layout is whatever roles a source's columns fill. So Orca, Alpaca, ShareGPT and
+the rest need no code of their own, and neither do their crosses. Names match whatever their case and punctuation.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from prefpad.data.records import MalformedError
+from prefpad.data.values import Cell, is_blank, is_missing, parse, quoted
+from prefpad.errors import PrefPadError
+
+Columns = Mapping[str, str | None] | str | None
+
+NUMBERS = ("score_chosen", "score_rejected", "margin", "ref_chosen_logps", "ref_rejected_logps")
+
+# A role's own name comes first, then these, in order of precedence.
+_ALIASES = {
+    "prompt": "",
+    "messages": "conversations conversation",
+    "question": "instruction query problem",
+    "input": "",
+    "system": "system_prompt system_message",
+    "history": "",
+    "chosen": "chosen_response response_chosen chosen_messages chosen_text text_chosen chosen_answer chosen_completion "
+    "preferred_output preferred_response response_j",
+    "rejected": "rejected_response response_rejected rejected_messages rejected_text text_rejected rejected_answer "
+    "rejected_completion non_preferred_output non_preferred_response dispreferred_response response_k",
+    "response": "completion output answer",
+    "winner": "preference preferred better_response_id choice label",
+    "responses": "completions answers generations candidates outputs replies",
+    "scores": "score ratings rating rewards reward",
+    "ranks": "rank",
+    "tools": "",
+    "chat_template_kwargs": "",
+    "score_chosen": "chosen_score chosen_rating rating_chosen chosen_reward",
+    "score_rejected": "rejected_score rejected_rating rating_rejected rejected_reward",
+    "margin": "",
+    "ref_chosen_logps": "",
+    "ref_rejected_logps": "",
+    "images": "image",
+}
+_PROMPT_ROLES = ("system", "history", "prompt", "messages", "question", "input")
+_LABEL = r"([a-h]|\d{1,3})"
+_LABELLED_ROLE = re.compile(rf"(response|score|rank)_{_LABEL}")
+_LABELLED_NAMES = {
+    "response": re.compile(rf"(?:response|answer|completion|output|reply|conversation|summary){_LABEL}"),
+    "score": re.compile(rf"(?:score|rating|reward){_LABEL}"),
+    "rank": re.compile(rf"rank{_LABEL}"),
+}
+_TOKEN_IDS = re.compile(r"(chosen|rejected)(input)?ids|inputids(chosen|rejected)")
+
+
+def squash(name: str) -> str:
+    """
+    >>> squash(" Score-Chosen "), squash("scoreChosen")
+    ('scorechosen', 'scorechosen')
+    """
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+_KNOWN = {
+    squash(name): (role, order)
+    for role, aliases in _ALIASES.items()
+    for order, name in enumerate([role, *aliases.split()])
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns for each role. Where a role has several, a row uses the first that it fills."""
+
+    roles: dict[str, list[str]]
+    unused: list[str]
+    labels: list[str]  # of side-by-side replies: ["a", "b"] for response_a and response_b
+
+    def cell(self, values: Mapping[str, Any], role: str) -> Cell | None:
+        blank = None
+        for column in self.roles.get(role, ()):
+            value = lookup(values, column)
+            if not is_blank(value):
+                return Cell(column, value)
+            if blank is None and not is_missing(value):
+                blank = Cell(column, value)
+        return blank
+
+    def has(self, *roles: str) -> bool:
+        return not self.roles.keys().isdisjoint(roles)
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        return [column for role in _PROMPT_ROLES for column in self.roles.get(role, ())]
+
+    @property
+    def form(self) -> str | None:
+        """How the replies are given, or None if they are not."""
+        if self.has("rejected") and self.has("chosen", "response", "messages"):
+            return "pair"
+        judged = self.has(
+            "winner", "scores", "ranks", *(f"{kind}_{x}" for kind in ("score", "rank") for x in self.labels)
+        )
+        if len(self.labels) > 1 and judged:
+            return "side by side"
+        if self.has("responses"):
+            return "list"
+        if self.has("response") and self.has("scores", "ranks") and self.prompt_columns:
+            return "row a reply"
+        return None
+
+    def describe(self) -> str:
+        """For example `instruction + input -> chosen / rejected`."""
+        prompt = self.prompt_columns
+        if self.form == "pair":
+            chosen = next(role for role in ("chosen", "response", "messages") if self.has(role))
+            replies = [chosen, "rejected"]
+            if self.has("prompt") and chosen != "messages":
+                prompt = [column for column in prompt if column not in self.roles.get("messages", ())]
+        elif self.form == "side by side":
+            replies = [f"response_{label}" for label in self.labels]
+        else:
+            replies = ["responses" if self.form == "list" else "response"]
+        text = f"{' + '.join(prompt) or 'implicit prompt'} -> {' / '.join(self.roles[role][0] for role in replies)}"
+        judges = [role for role in ("winner", "scores", "ranks") if self.has(role) and self.form != "pair"]
+        return f"{text} by {self.roles[judges[0]][0]}" if judges else text
+
+
+def parse_columns(columns: Columns) -> dict[str, str]:
+    """`role=column` settings as a dict. An empty column turns the role off.
+
+    >>> parse_columns("prompt=question, chosen=good, system=")
+    {'prompt': 'question', 'chosen': 'good', 'system': ''}
+    """
+    if isinstance(columns, str):
+        items = [item.partition("=") for item in columns.split(",") if item.strip()]
+        columns = {role.strip(): column.strip() for role, equals, column in items if equals}
+        if len(columns) < len(items):
+            raise PrefPadError("`columns` takes role=column, once for each role, as in prompt=question,chosen=good.")
+    if not isinstance(columns, Mapping | None):
+        raise PrefPadError('`columns` must be a dict such as {"prompt": "question"}, or the text "prompt=question".')
+    for role in columns or {}:
+        if role not in _ALIASES and not _LABELLED_ROLE.fullmatch(str(role)):
+            raise PrefPadError(
+                f'`columns` names the unknown role "{role}". Write role=column, where the role is one of '
+                f"{', '.join(_ALIASES)}, response_a, response_b, score_a or score_b."
+            )
+    return {role: str(column or "") for role, column in (columns or {}).items()}
+
+
+def recognise(names: Iterable[str], columns: Mapping[str, str]) -> Layout:
+    """The layout of rows with these columns. Raises `MalformedError` if they hold no replies to compare."""
+    names = list(names)
+    layout = _assign(names, columns)
+    if layout.form is not None:
+        return layout
+    if any(_TOKEN_IDS.fullmatch(squash(name)) for name in names):
+        raise MalformedError("the rows hold token ids, not text. Give them straight to a prefpad trainer or collator.")
+    lacking = "no column says which reply won" if len(layout.labels) > 1 else "found no chosen and rejected replies"
+    example = "winner=COLUMN" if len(layout.labels) > 1 else "prompt=COLUMN,chosen=COLUMN,rejected=COLUMN"
+    raise MalformedError(
+        f"{lacking}. The columns are {quoted(names) or 'none'}. Name the right ones with `columns`, as in {example}."
+    )
+
+
+def names_replies(cells: list[str], columns: Mapping[str, str]) -> bool:
+    """Whether a line of a table could be its header."""
+    try:
+        return _assign(cells, columns).form is not None
+    except MalformedError:
+        return False
+
+
+def lookup(values: Mapping[str, Any], column: str) -> Any:
+    """A column's value, where `meta.score` may reach into an object."""
+    if column in values or "." not in column:
+        return values.get(column)
+    value: Any = values
+    for key in column.split("."):
+        value = parse(value) if isinstance(value, str) else value
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _assign(names: list[str], columns: Mapping[str, str]) -> Layout:
+    roles = {role: _named(column, names) for role, column in columns.items() if column}
+    taken = {column for found in roles.values() for column in found}
+    guesses = sorted(
+        (known[1], name != known[0], index, known[0], name)
+        for index, name in enumerate(names)
+        if name not in taken and (known := _role_of(name))
+    )
+    unused = [name for name in names if name not in taken and not _role_of(name)]
+    question_is_set = any(columns.get(role) for role in ("prompt", "messages", "question"))
+    for *_, role, name in guesses:
+        overruled = role in columns or (question_is_set and role in ("prompt", "messages", "question"))
+        if not overruled:
+            roles.setdefault(role, []).append(name)
+        elif columns.get(role) != "":
+            unused.append(name)
+    if "metadata" in unused:
+        for role in ("score_chosen", "score_rejected"):
+            if role not in columns:
+                roles.setdefault(role, []).append(f"metadata.{role}")
+    labels = [match[2] for role in roles if (match := _LABELLED_ROLE.fullmatch(role)) and match[1] == "response"]
+    return Layout(roles, unused, sorted(labels, key=lambda label: (len(label), label)))
+
+
+def _role_of(name: str) -> tuple[str, int] | None:
+    name = squash(name)
+    for kind, pattern in _LABELLED_NAMES.items():
+        if match := pattern.fullmatch(name):
+            return f"{kind}_{match[1]}", 0
+    return _KNOWN.get(name)
+
+
+def _named(column: str, names: list[str]) -> list[str]:
+    if column in names or column.partition(".")[0] in names:
+        return [column]
+    if found := [name for name in names if squash(name) == squash(column)]:
+        return found
+    raise MalformedError(f'`columns` names "{column}", but the columns are {quoted(names)}. Use one of those.')

@@ -1,0 +1,179 @@
+"""From rows to pairs. A row that holds no preference is skipped and counted; one that cannot be read is an error."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any
+
+from prefpad.data.boundary import EMPTY_REPLY
+from prefpad.data.contests import MISSING_REPLY, Contest, contests
+from prefpad.data.layout import Columns, Layout, lookup, parse_columns, recognise
+from prefpad.data.limits import MAX_REPLIES, MAX_ROW_CHARS, TOO_LONG
+from prefpad.data.messages import NO_IMAGES, unpack
+from prefpad.data.prompts import PromptWatch, three_parts
+from prefpad.data.records import MalformedError, Origin, Pair, Remarks, Row, Tally, Text, UnusableError
+from prefpad.data.values import Cell, is_blank, number, structure
+from prefpad.errors import PrefPadError
+
+HEAD_ROWS = 100  # looked at before the first pair, so that a key missing from the first rows does not decide the layout
+MAX_COLUMNS = 1000
+
+_STRUCTURE_KEYS = ("role", "name", "id", "weight")
+
+
+def pairs_from_rows(
+    rows: Iterable[Row], tally: Tally, *, columns: Columns = None, remarks: Remarks | None = None
+) -> Iterator[Pair]:
+    """Yield the usable pairs of any rows, and count all of them in `tally`."""
+    remarks, current = remarks or Remarks(), None
+    for group, layout in _by_prompt(_with_layouts(iter(rows), parse_columns(columns))):
+        if layout is not current:
+            current, watch, tally.layout = layout, PromptWatch(layout, remarks), layout.describe()
+        tally.rows += len(group)
+        for pair in _outcomes([row.values for row in group], layout, group[0].origin):
+            reason = pair if isinstance(pair, str) else _flaw(pair)
+            if reason:
+                tally.skip(reason, group[0].origin)
+            elif isinstance(pair, Pair):
+                watch.check(group[0].values, pair)
+                tally.pairs += 1
+                yield pair
+
+
+def pair_from_row(values: Mapping[str, Any], origin: Origin) -> Pair:
+    """The pair of a row that cannot be dropped, as in a collator. Empty and identical replies are let through."""
+    try:
+        layout, watch = _layout_of(tuple(values))
+    except MalformedError as error:
+        raise PrefPadError(f"{origin}: {error}") from None
+    pair, *more = _outcomes([values], layout, origin)
+    if more or isinstance(pair, str):
+        cause = "the row holds more than two replies" if more else pair
+        raise PrefPadError(f"{origin}: {cause}. Pass the data through `load_pairs`, which gives one usable pair a row.")
+    watch.check(values, pair)
+    return pair
+
+
+def describe_tally(name: str, tally: Tally) -> str:
+    """For example `a.jsonl: 9 pairs from 10 rows (prompt -> chosen / rejected); skipped 1 tie (a.jsonl, line 7).`"""
+    pairs, rows = (f"{n:,} {noun}{'' if n == 1 else 's'}" for n, noun in ((tally.pairs, "pair"), (tally.rows, "row")))
+    layout = f" ({tally.layout})" if tally.layout else ""
+    return f"{name}: {pairs} from {rows}{layout}; skipped {tally.skipped.describe() or 'none'}."
+
+
+@lru_cache(maxsize=64)
+def _layout_of(names: tuple[str, ...]) -> tuple[Layout, PromptWatch]:
+    layout = recognise(names, {})
+    return layout, PromptWatch(layout, Remarks())
+
+
+def _with_layouts(rows: Iterator[Row], columns: dict[str, str]) -> Iterator[tuple[Row, Layout]]:
+    """Each row with the layout of all columns seen so far, so that a missing key reads as a null does in a table."""
+    head = list(islice(rows, HEAD_ROWS))
+    names = dict.fromkeys(name for row in head for name in row.values)
+    layout = None
+    for row in chain(head, rows):
+        if layout is None or not row.values.keys() <= names.keys():
+            names.update(dict.fromkeys(row.values))
+            try:
+                if len(names) > MAX_COLUMNS:
+                    raise MalformedError(f"there are more than the limit of {MAX_COLUMNS} columns. Remove unused ones.")
+                layout = recognise(names, columns)
+            except MalformedError as error:
+                raise PrefPadError(f"{row.origin}: {error}") from None
+        yield row, layout
+
+
+def _by_prompt(rows: Iterator[tuple[Row, Layout]]) -> Iterator[tuple[list[Row], Layout]]:
+    """Each row alone, or, where each reply has its own row, the neighbours that share a prompt."""
+    group: list[Row] = []
+    held: tuple[list[Any], Layout] | None = None
+    for row, layout in rows:
+        gathers = layout.form == "row a reply"
+        prompt = [lookup(row.values, column) for column in layout.prompt_columns] if gathers else None
+        if held and (prompt != held[0] or len(group) > MAX_REPLIES):
+            yield group, held[1]
+            group, held = [], None
+        if prompt is None:
+            yield [row], layout
+        else:
+            group.append(row)
+            held = prompt, layout
+    if held:
+        yield group, held[1]
+
+
+def _outcomes(rows: list[Mapping[str, Any]], layout: Layout, origin: Origin) -> Iterator[Pair | str]:
+    """A pair, or the reason why there is none, for each comparison that the rows hold."""
+    try:
+        if (images := layout.cell(rows[0], "images")) and not is_blank(images.value):
+            raise MalformedError(f'"{images.column}" holds images. {NO_IMAGES}')
+        for contest in contests(rows, layout):
+            yield _outcome(contest, rows[0], layout, origin)
+    except UnusableError as reason:
+        yield str(reason)
+    except MalformedError as error:
+        raise PrefPadError(f"{origin}: {error}") from None
+
+
+def _outcome(contest: Contest, values: Mapping[str, Any], layout: Layout, origin: Origin) -> Pair | str:
+    if isinstance(contest, str):
+        return contest
+    better, worse = contest
+    if better.text is None or worse.text is None:
+        return MISSING_REPLY
+    try:
+        parts = three_parts(values, layout, better.text, worse.text)
+    except UnusableError as reason:
+        return str(reason)
+    return Pair(*parts, origin, score_chosen=better.score, score_rejected=worse.score, **_extras(values, layout))
+
+
+def _extras(values: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+    extras: dict[str, Any] = {}
+    for role in ("margin", "ref_chosen_logps", "ref_rejected_logps"):
+        if cell := layout.cell(values, role):
+            extras[role] = number(cell)
+    if cell := layout.cell(values, "chat_template_kwargs"):
+        extras["chat_template_kwargs"] = structure(cell, dict)
+    if cell := layout.cell(values, "tools"):
+        extras["tools"] = structure(cell, list)
+    elif (cell := layout.cell(values, "input")) and isinstance(request := unpack(cell), dict):  # OpenAI's format
+        extras["tools"] = structure(Cell(f"{cell.column}.tools", request.get("tools")), list)
+    return extras
+
+
+def _flaw(pair: Pair) -> str | None:
+    """Why a well-formed pair would teach nothing, or could not be tokenized."""
+    if _is_empty(pair.chosen) or _is_empty(pair.rejected):
+        return EMPTY_REPLY
+    if pair.chosen == pair.rejected:
+        return "identical replies"
+    size = 0
+    for text in _strings([pair.prompt, pair.chosen, pair.rejected, pair.tools, pair.chat_template_kwargs]):
+        size += len(text)
+        try:
+            text.isascii() or text.encode()
+        except UnicodeEncodeError:
+            return "broken Unicode character"
+    if size > MAX_ROW_CHARS:
+        raise PrefPadError(f"{pair.origin}: {TOO_LONG}. Shorten or remove it.")
+    return None
+
+
+def _is_empty(reply: Text) -> bool:
+    if isinstance(reply, str):
+        return is_blank(reply)
+    answers = (message for message in reply if message["role"] == "assistant")
+    return all(is_blank(value) for message in answers for key, value in message.items() if key not in _STRUCTURE_KEYS)
+
+
+def _strings(values: list[Any]) -> Iterator[str]:
+    while values:
+        value = values.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, list):
+            values += value
+        elif isinstance(value, dict):
+            values += [*value, *value.values()]

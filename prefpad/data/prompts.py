@@ -1,0 +1,133 @@
+"""A row's prompt, put together from its columns, and a watch on the columns that were not used for it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from prefpad.data.boundary import is_transcript, split_chat, split_text
+from prefpad.data.layout import Layout, lookup
+from prefpad.data.messages import earlier_turns, text_or_messages, turn
+from prefpad.data.records import MalformedError, Message, Pair, Remarks, Text, UnusableError
+from prefpad.data.values import Cell, is_blank
+
+NO_PROMPT = "missing prompt"
+
+_PROMPT_LIKE = re.compile(
+    r"prompt|question|instruction|query|input|context|system|history|problem|passage|conversation|dialog|messages",
+    re.IGNORECASE,
+)
+_ABOUT_A_PROMPT = re.compile(r"(id|ids|hash|type|source|category|len|length|tokens|lang|language)$", re.IGNORECASE)
+_PROSE = re.compile(r"\S\s+\S|[^\x00-\x7f]")
+_REPEAT_CHARS = 20  # a shorter prompt may open both replies by chance
+
+
+def three_parts(values: Mapping[str, Any], layout: Layout, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
+    """The prompt and the two replies: all text if the row is in TRL's plain form or a transcript, else all messages."""
+    role, question = _question(values, layout)
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        if question is None and is_transcript(chosen) and not _context(values, layout):
+            return split_text(chosen, rejected)
+        if not layout.prompt_columns:
+            return split_text(chosen, rejected)
+        if role == "prompt" and isinstance(question, str) and not layout.has("system", "history"):
+            return question, chosen, rejected
+    if isinstance(question, str):
+        question = [] if is_blank(question) else [turn("user", question)]
+    question = question or []
+    context = _context(values, layout)
+    if question and question[0]["role"] == "system":  # its own comes first; the watch reports one that differs
+        context, question = question[:1] + [message for message in context if message["role"] != "system"], question[1:]
+    prompt, better, worse = split_chat(context + question, _as_reply(chosen), _as_reply(rejected))
+    if not prompt or (not question and prompt == context and prompt[-1]["role"] != "user"):
+        raise UnusableError(NO_PROMPT)
+    return prompt, better, worse
+
+
+def _as_reply(reply: Text) -> list[Message]:
+    return [turn("assistant", reply)] if isinstance(reply, str) else reply
+
+
+def _question(values: Mapping[str, Any], layout: Layout) -> tuple[str, Text | None]:
+    """The first role that the row fills, with its value."""
+    blank: tuple[str, Text | None] = ("", None)
+    for role in ("prompt", "messages", "question", "input"):
+        cell = layout.cell(values, role)
+        if cell is None or (role == "messages" and layout.form == "pair" and not layout.has("chosen", "response")):
+            continue
+        question = text_or_messages(cell)
+        if is_blank(question):
+            blank = blank if blank[0] else (role, question)
+            continue
+        extra = layout.cell(values, "input") if role == "question" else None
+        if extra and isinstance(question, str) and not is_blank(extra.value):
+            question += "\n\n" + _plain(extra)
+        return role, question
+    return blank
+
+
+def _context(values: Mapping[str, Any], layout: Layout) -> list[Message]:
+    system, history = layout.cell(values, "system"), layout.cell(values, "history")
+    turns = [turn("system", _plain(system))] if system and not is_blank(system.value) else []
+    return turns + (earlier_turns(history) if history else [])
+
+
+def _plain(cell: Cell) -> str:
+    if not isinstance(cell.value, str):
+        raise cell.unexpected("text")
+    return cell.value
+
+
+class PromptWatch:
+    """Warns, once for each column, of text that looks like part of the prompt and did not end up in it."""
+
+    def __init__(self, layout: Layout, remarks: Remarks) -> None:
+        self.remarks, self.explicit = remarks, layout.prompt_columns
+        self.others = [name for name in layout.unused if not _ABOUT_A_PROMPT.search(name)]
+        history = layout.roles.get("history", [])
+        self.suspects = [name for name in self.explicit if name not in history]
+        self.suspects += [name for name in self.others if _PROMPT_LIKE.search(name)]
+
+    def check(self, values: Mapping[str, Any], pair: Pair) -> None:
+        for column in self.suspects:
+            value = lookup(values, column)
+            if value is not pair.prompt and column not in self.remarks.topics and not _is_in(value, pair):
+                self._unused(column, pair, "looks like part of the prompt, but is not used")
+        if not isinstance(pair.prompt, str):
+            return
+        if not self.explicit and not is_transcript(pair.prompt):
+            for column in self.others:
+                value = values.get(column)
+                if isinstance(value, str) and _PROSE.search(value) and not _is_in(value, pair):
+                    self._unused(column, pair, "is not used, and no other column gives a prompt")
+        if not pair.prompt.strip():
+            self.remarks.warn("empty prompt", f"{pair.origin}: the prompt is empty. Such pairs are kept.")
+        repeated = all(str(reply).startswith(pair.prompt) for reply in (pair.chosen, pair.rejected))
+        if repeated and len(pair.prompt) >= _REPEAT_CHARS:
+            self.remarks.warn(
+                "repeated prompt",
+                f"{pair.origin}: both replies start with the prompt, so the model sees it twice. "
+                "To take the prompt from the replies instead, set `columns` to prompt= (with no column).",
+            )
+
+    def _unused(self, column: str, pair: Pair, complaint: str) -> None:
+        self.remarks.warn(
+            column,
+            f'{pair.origin}: "{column}" {complaint}. If the model should see it, give it a role with `columns`: '
+            f"prompt={column}, system={column}, or question=COLUMN,input={column} to add it to a question.",
+        )
+
+
+def _is_in(value: Any, pair: Pair) -> bool:
+    """Whether the pair holds a column's text. Of a conversation, the turns that are not the assistant's count."""
+    if is_blank(value) or not isinstance(value, str | list | dict):
+        return True
+    try:
+        found = text_or_messages(Cell("", value))
+    except MalformedError:
+        return False
+    wanted = [found] if isinstance(found, str) else [m["content"] for m in found if m["role"] != "assistant"]
+    if isinstance(pair.prompt, str):
+        held = f"{pair.prompt}{pair.chosen}"
+    else:
+        held = "\n".join(message["content"] for message in pair.prompt)
+    return all(text.strip() in held for text in wanted)

@@ -1,0 +1,115 @@
+"""Single values as people store them: absent, a number written as text, or JSON inside a cell."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from prefpad.data.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, too_deep
+from prefpad.data.records import MalformedError
+
+_NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,234 could be either kind of comma
+_MAX_LITERAL_CHARS = 1_000_000  # Python's parser needs far more memory than its input
+_NAMES_SHOWN = 20
+
+
+class Cell(NamedTuple):
+    """A value, with the column that messages about it should name."""
+
+    column: str
+    value: Any
+
+    def unexpected(self, expected: str) -> MalformedError:
+        return MalformedError(f'"{self.column}" is {kind_of(self.value)}; expected {expected}.')
+
+
+def is_missing(value: Any) -> bool:
+    """None, or the NaN that pandas writes in its place."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return is_missing(value) or (isinstance(value, list | dict) and not value)
+
+
+def kind_of(value: Any) -> str:
+    kinds = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
+    if isinstance(value, str):
+        return f"the text {value[:40]!r}"
+    return "null" if value is None else kinds.get(type(value), f"of type {type(value).__name__}")
+
+
+def quoted(names: Iterable[str]) -> str:
+    """
+    >>> quoted(["a", "b"])
+    '"a", "b"'
+    """
+    names = list(names)
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(f'"{name[:80]}"' for name in names[:_NAMES_SHOWN]) + more
+
+
+def number(cell: Cell) -> float | None:
+    """
+    >>> [number(Cell("score", value)) for value in (8, "8.5", "8,5", "N/A")]
+    [8.0, 8.5, 8.5, None]
+    """
+    value = cell.value
+    if isinstance(value, str):
+        value = value.strip().replace("\N{MINUS SIGN}", "-")
+        if value.lower() in _NO_VALUE:
+            return None
+        if _DECIMAL_COMMA.fullmatch(value):
+            value = value.replace(",", ".")
+    if is_missing(value):
+        return None
+    try:
+        result = float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise cell.unexpected("a number such as 1234.5") from None
+    if not math.isfinite(result):
+        raise MalformedError(f'"{cell.column}" is {result}; expected a finite number.')
+    return result
+
+
+def structure(cell: Cell, kind: type[list[Any]] | type[dict[str, Any]]) -> Any:
+    """A list or dict that may be stored as text, or None for a blank."""
+    value = cell.value
+    if isinstance(value, str):
+        if value.strip().lower() in _NO_VALUE:
+            return None
+        value = parse(value)
+    elif is_missing(value):
+        return None
+    if not isinstance(value, kind):
+        raise cell.unexpected("a JSON list" if kind is list else "a JSON object")
+    return value or None
+
+
+def parse(text: str) -> Any:
+    """Text as JSON, or as the Python literal that pandas writes to CSV. None if it is neither."""
+    if len(text) > MAX_ROW_CHARS:
+        raise MalformedError(f"{TOO_LONG}. Shorten or remove it.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise MalformedError(TOO_DEEP) from None
+    except ValueError:
+        value = _literal(text) if len(text) <= _MAX_LITERAL_CHARS else None
+    if too_deep(value):
+        raise MalformedError(TOO_DEEP)
+    return value
+
+
+def _literal(text: str) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
