@@ -37,8 +37,7 @@ def convert(
     opened, tally = open_source(source, split=split, config=config, columns=columns), Tally(strict=strict)
     lines = (_escaped(to_json(as_record(pair))) for pair in opened.pairs(tally))
     if output is None:
-        sys.stdout.buffer.writelines(lines)
-        sys.stdout.buffer.flush()
+        _print(lines)
     else:
         _check_output(output, opened.files)
         with atomic_path(output) as temporary, temporary.open("wb") as file:
@@ -48,6 +47,16 @@ def convert(
             else:
                 file.writelines(lines)
     notices.say(describe_tally(opened.name, tally))
+
+
+def _print(lines: Iterable[bytes]) -> None:
+    try:
+        sys.stdout.buffer.writelines(lines)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise  # as after `| head`; typer ends quietly
+    except OSError as error:
+        raise PrefPadError(f"Cannot write to standard output: {error.strerror}. Free some space.") from error
 
 
 def _escaped(line: str) -> bytes:

@@ -61,8 +61,6 @@ def split_chat(
     prompt: list[Message], chosen: list[Message], rejected: list[Message]
 ) -> tuple[list[Message], list[Message], list[Message]]:
     """Move the turns that both replies open with into the prompt, which may be empty or hold some of them already."""
-    if prompt and chosen[: len(prompt)] == prompt == rejected[: len(prompt)] and prompt[-1]["role"] == "user":
-        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     asks = any(message["role"] == "user" for message in prompt)
     if asks and not (_opens_with_prompt(chosen) or _opens_with_prompt(rejected)):
         return prompt, chosen, rejected

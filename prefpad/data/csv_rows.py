@@ -3,12 +3,14 @@
 import csv
 from collections.abc import Iterator
 from itertools import chain, islice
+from typing import Any
 
 from prefpad.data.limits import MAX_ROW_CHARS, TOO_LONG
 from prefpad.data.records import HeaderTest, Origin, Remarks, Row
 from prefpad.errors import PrefPadError
 
 HEADER_LINES = 50
+_SNIFF_CHARS = 100_000
 _DELIMITERS = ",\t;|"
 
 
@@ -21,8 +23,14 @@ def csv_rows(text: Iterator[str], name: str, is_header: HeaderTest, remarks: Rem
     if any(line.strip(f'{_DELIMITERS}" \n') and not line.startswith("sep=") for line in head[:start]):
         remarks.warn(f"title of {name}", f"{name}: the header is on line {start + 1}; the text above it is left out.")
 
+    if spaced := _is_spaced(head[start:], delimiter):
+        remarks.warn(
+            f"spaces of {name}",
+            f"{name}: spaces after each {delimiter!r} are left out. Put text in double quotes to keep a leading space.",
+        )
+    reader = csv.reader(chain(head[start:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
-    for cells, origin in _records(chain(head[start:], lines), delimiter, name, start):
+    for cells, origin in _records(reader, name, start):
         if not header:
             header = _column_names(cells, origin)
         elif any(cell.strip() for cell in cells[len(header) :]):
@@ -48,7 +56,7 @@ def _lines(text: Iterator[str], name: str) -> Iterator[str]:
 
 def _find_header(head: list[str], is_header: HeaderTest) -> tuple[int, str]:
     splits = [
-        (number, delimiter, next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), []))
+        (number, delimiter, next(csv.reader([line[:_SNIFF_CHARS]], delimiter=delimiter, skipinitialspace=True), []))
         for number, line in enumerate(head)
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True)
     ]
@@ -57,11 +65,14 @@ def _find_header(head: list[str], is_header: HeaderTest) -> tuple[int, str]:
     return best[0], best[1]
 
 
-def _records(lines: Iterator[str], delimiter: str, name: str, lines_before: int) -> Iterator[tuple[list[str], Origin]]:
-    first = next(lines, "")
-    # Where the header has a space after each delimiter, that space belongs to the delimiter. Elsewhere it is text.
-    spaced = first.count(f"{delimiter} ") == first.count(delimiter) and f" {delimiter}" not in first
-    reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+def _is_spaced(head: list[str], delimiter: str) -> bool:
+    """Whether a space follows every delimiter, in the header too, as in a typed file. Elsewhere that space is text."""
+    header, *rows = list(csv.reader((line[:_SNIFF_CHARS] for line in head), delimiter=delimiter)) or [[]]
+    cells = [cell for row in (header, *rows) if len(row) == len(header) for cell in row[1:] if cell]
+    return bool(cells) and all(cell.startswith(" ") for cell in cells)
+
+
+def _records(reader: Any, name: str, lines_before: int) -> Iterator[tuple[list[str], Origin]]:
     while True:
         origin = Origin(name, lines_before + reader.line_num + 1)
         try:

@@ -7,6 +7,7 @@ the rest need no code of their own, and neither do their crosses. Names match wh
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from prefpad.data.records import MalformedError
@@ -90,11 +91,11 @@ class Layout:
     def has(self, *roles: str) -> bool:
         return not self.roles.keys().isdisjoint(roles)
 
-    @property
+    @cached_property
     def prompt_columns(self) -> list[str]:
         return [column for role in _PROMPT_ROLES for column in self.roles.get(role, ())]
 
-    @property
+    @cached_property
     def form(self) -> str | None:
         """How the replies are given, or None if they are not."""
         if self.has("rejected") and self.has("chosen", "response", "messages"):

@@ -37,7 +37,10 @@ def three_parts(values: Mapping[str, Any], layout: Layout, chosen: Text, rejecte
     context = _context(values, layout)
     if question and question[0]["role"] == "system":  # its own comes first; the watch reports one that differs
         context, question = question[:1] + [message for message in context if message["role"] != "system"], question[1:]
-    prompt, better, worse = split_chat(context + question, _as_reply(chosen), _as_reply(rejected))
+    chosen, rejected = _as_reply(chosen), _as_reply(rejected)
+    if role == "messages" and question[-1:] in (chosen, rejected):  # the conversation includes one of its answers
+        question = question[:-1]
+    prompt, better, worse = split_chat(context + question, chosen, rejected)
     if not prompt or (not question and prompt == context and prompt[-1]["role"] != "user"):
         raise UnusableError(NO_PROMPT)
     return prompt, better, worse
@@ -93,6 +96,13 @@ class PromptWatch:
             if value is not pair.prompt and column not in self.remarks.topics and not _is_in(value, pair):
                 self._unused(column, pair, "looks like part of the prompt, but is not used")
         if not isinstance(pair.prompt, str):
+            seam = [message["role"] for message in pair.prompt[-1:] + _as_reply(pair.chosen)[:1]]
+            if seam == ["assistant", "assistant"]:
+                self.remarks.warn(
+                    "answered prompt",
+                    f"{pair.origin}: the prompt already ends with an assistant turn, and the replies follow it. "
+                    "If they are meant to replace that turn, remove it from the prompt.",
+                )
             return
         if not self.explicit and not is_transcript(pair.prompt):
             for column in self.others:

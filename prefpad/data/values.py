@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ def number(cell: Cell) -> float | None:
     """
     value = cell.value
     if isinstance(value, str):
-        value = value.strip().replace("\N{MINUS SIGN}", "-")
+        value = unicodedata.normalize("NFKC", value).strip().replace("\N{MINUS SIGN}", "-")
         if value.lower() in _NO_VALUE:
             return None
         if _DECIMAL_COMMA.fullmatch(value):

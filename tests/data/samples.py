@@ -1,0 +1,49 @@
+"""Short spellings of the rows and messages that the tests of reading share."""
+
+import json
+from pathlib import Path
+
+from prefpad.data import open_source, pairs_from_rows
+from prefpad.data.records import Origin, Row, Tally
+
+ROW = {"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+CHAT = {"prompt": [user("Q")], "chosen": [assistant("good")], "rejected": [assistant("bad")]}
+
+
+def write(name, content):
+    """Write bytes, text, or rows as JSON Lines."""
+    if isinstance(content, list):
+        content = "".join(json.dumps(row) + "\n" for row in content)
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def texts(pairs):
+    return [{"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected} for pair in pairs]
+
+
+def read(source, **options):
+    return texts(open_source(source, **options).pairs(Tally()))
+
+
+def understand(*rows, columns=None):
+    """The pairs and the tally of rows that stand on lines 1, 2, ... of `f`."""
+    tally = Tally()
+    numbered = (Row(values, Origin("f", line)) for line, values in enumerate(rows, 1))
+    return list(pairs_from_rows(numbered, tally, columns=columns)), tally

@@ -1,0 +1,210 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import tracemalloc
+from unittest import mock
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from prefpad import PrefPadError
+from prefpad.data import decoding, json_rows, open_source
+from prefpad.data.records import Tally
+from tests.data.samples import CHAT, ROW, read, write
+
+ROWS = [
+    {"prompt": "The café is, they say,", "chosen": " open “late”.", "rejected": " shut; sorry"},
+    {"prompt": 'Two lines\nand a "quote"', "chosen": "007", "rejected": "NA"},
+    {"prompt": "Two and two?", "chosen": "4", "rejected": "null"},
+]
+
+
+def table(rows=ROWS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(
+        [rows[0], *(map(row.get, rows[0]) for row in rows)]
+    )
+    return text.getvalue()
+
+
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
+FORMATS = {"a.jsonl": LINES, "a.json": ARRAY, "a.csv": table(), "a.tsv": table(delimiter="\t")}
+SAVINGS = {
+    "plain": str.encode,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_file_reads_the_same_however_it_was_saved(name, save):
+    assert read(write(name, save(FORMATS[name]))) == ROWS
+
+
+SPELLINGS = {
+    "array.jsonl": ARRAY,
+    "lines.json": LINES,
+    "lines.txt": LINES,
+    "joined.jsonl": LINES.replace("\n", "\n\ufeff", 1),
+    "spread.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "one-line.json": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "columns.json": json.dumps(pd.DataFrame(ROWS).to_dict("list")),
+    "pandas.json": pd.DataFrame(ROWS).to_json(),
+    "pandas.csv": pd.DataFrame(ROWS).to_csv(),
+    "semicolons.csv": table(delimiter=";"),
+    "hint.csv": "sep=;\n" + table(delimiter=";"),
+    "title.csv": "Export, May;;\n;;\n" + table(delimiter=";") + ";;\n",
+    "header.csv": table().replace("prompt,chosen,rejected", " Prompt ,CHOSEN, Rejected"),
+    "spaced-header.csv": table().replace("prompt,chosen,rejected", "prompt, chosen, rejected"),
+    "quoted.txt": table(quoting=csv.QUOTE_ALL),
+    "a.parquet": pd.DataFrame(ROWS).to_parquet(),
+    "parquet.bin": pd.DataFrame(ROWS).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings_of_a_format_read_the_same(name):
+    assert read(write(name, SPELLINGS[name])) == ROWS
+
+
+def test_feather_files_are_read():
+    pd.DataFrame(ROWS).to_feather("a.arrow")
+    assert read("a.arrow") == ROWS
+
+
+def test_a_space_after_every_comma_is_part_of_the_comma(caplog):
+    assert read(write("a.csv", 'prompt, chosen, rejected\nQ, "x, y", z\n')) == [
+        {"prompt": "Q", "chosen": "x, y", "rejected": "z"}
+    ]
+    assert "spaces after" in caplog.text
+
+
+def test_conversations_survive_a_trip_through_pandas_and_csv():
+    assert read(write("a.csv", pd.DataFrame([CHAT]).to_csv(index=False))) == [CHAT]
+
+
+@pytest.mark.parametrize("row", [CHAT, {**ROW, "examples": [{"a": 1}]}])
+def test_a_lone_row_is_not_taken_for_a_wrapper(row):
+    assert len(read(write("a.jsonl", [row]))) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "places"),
+    [
+        ("a.jsonl", "\n" + LINES, ["line 2", "line 3", "line 4"]),
+        ("a.json", ARRAY, ["line 2", "line 7", "line 12"]),
+        ("a.json", json.dumps(ROWS), ["line 1", "row 1", "row 2"]),
+        ("a.csv", "Title\n" + table(), ["line 3", "line 4", "line 6"]),
+    ],
+)
+def test_rows_know_where_they_start(name, text, places):
+    assert [str(row.origin) for row in open_source(write(name, text)).rows()] == [f"{name}, {at}" for at in places]
+
+
+def test_a_guessed_encoding_and_a_dropped_title_are_said_once(caplog):
+    source = open_source(write("a.csv", ("My export\n" + table()).encode("cp1252")))
+    assert read(source) == read(source) == ROWS
+    assert caplog.messages == [
+        "a.csv is not UTF-8, so it is read as Windows-1252.",
+        "a.csv: the header is on line 2; the text above it is left out.",
+    ]
+
+
+GOOD = json.dumps(ROW) + "\n"
+HEADER = "prompt,chosen,rejected\n"
+BROKEN = {
+    "string.jsonl": (GOOD + '{"prompt": "cut\n' + GOOD, "line 2: not valid JSON. The line ends inside a string"),
+    "brace.jsonl": (GOOD + GOOD[:-2] + "\n" + GOOD, "line 2: not valid JSON. .* on line 3"),
+    "list.jsonl": (GOOD + '"text"\n', "line 2: the row is the text"),
+    "twice.jsonl": ('{"chosen": "a", "chosen": "b"}', 'line 1: the key "chosen" appears twice'),
+    "deep.jsonl": (GOOD + '{"a":' + "[" * 70 + "]" * 70 + "}", "line 2: .* limit of 64 levels"),
+    "deeper.jsonl": ('{"a":' + "[" * 100_000, "line 1: .* limit of 64 levels"),
+    "digits.jsonl": ('{"a":' + "9" * 5000 + "}", "line 1: a number has too many digits"),
+    "cut.json": ("[\n" + GOOD, "line 3: the file ends before"),
+    "comma.json": ("[\n" + GOOD + GOOD + "]", "line 3: .* comma is missing"),
+    "splits.json": (json.dumps({"train": [ROW], "test": [ROW]}), "several lists of rows"),
+    "cells.csv": (HEADER + "a,b,c\na,b,c,d\n", "line 3: the row has 4 cells"),
+    "quote.csv": (HEADER + 'a,"b,c\na,b,c\n', "line 2: a quoted cell is not closed"),
+    "names.csv": ("prompt,chosen,chosen,rejected\n", 'line 1: two columns are named "chosen"'),
+    "mixed.jsonl": (LINES.encode() + LINES.encode("cp1252"), "line 4: byte 0xe9"),
+    "gbk.csv": ((HEADER + "你好世界,b,c\n").encode("gbk"), "line 2: .* Save it as UTF-8"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "Cannot read"),
+    "cut.parquet": (b"PAR1 and no more", "Cannot read"),
+    "book.xlsx": (b"PK\x03\x04", "Save the sheet as CSV"),
+    "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "empty.jsonl": ("", "has no rows"),
+    "header.csv": (HEADER, "has no rows"),
+    "useless.csv": (HEADER + "a,b,b\n", r"no usable pair.* 1 identical replies \(useless.csv, line 2\)"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_refused_with_place_and_cause(name):
+    content, complaint = BROKEN[name]
+    with pytest.raises(PrefPadError, match=complaint) as caught:
+        read(write(name, content))
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("ending", ["", '"}\n'])
+def test_a_row_past_the_size_limit_is_refused(ending, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 1000)
+    with pytest.raises(PrefPadError, match="line 2: the row is longer than the limit"):
+        read(write("a.jsonl", GOOD + '{"prompt": "' + "x" * 2000 + ending))
+
+
+def test_a_cell_may_be_longer_than_the_csv_module_allows_by_default():
+    rows = [{**ROW, "prompt": "x" * 200_000}]
+    assert read(write("a.csv", table(rows))) == rows
+
+
+def test_windows_text_is_recognised_after_a_long_ascii_start(monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 256)
+    assert read(write("a.jsonl", (GOOD * 20 + LINES).encode("cp1252")))[20:] == ROWS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("blocks")
+
+
+TEXT = st.text('ab é𝄞\u2028\n\t,;"\\[]{}', max_size=8).map("x{}".format)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(st.lists(st.fixed_dictionaries(dict.fromkeys(ROW, TEXT)), min_size=1, max_size=4), st.integers(8, 40))
+def test_any_text_survives_any_block_boundary(folder, rows, block_bytes):
+    files = {"a.json": json.dumps(rows, indent=1), "b.json": json.dumps(rows, ensure_ascii=False), "a.csv": table(rows)}
+    with mock.patch.object(decoding, "BLOCK_BYTES", block_bytes):
+        for name, text in files.items():
+            assert [row.values for row in open_source(write(folder / name, text)).rows()] == rows
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_memory_does_not_grow_with_the_rows(name, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 4096)
+    rows = [{**ROW, "prompt": "x" * 2000}] * 1500
+    source = open_source(write(name, {"a.jsonl": rows, "a.json": json.dumps(rows), "a.csv": table(rows)}[name]))
+    tracemalloc.start()
+    count = sum(1 for _ in source.pairs(Tally()))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 1500
+    assert peak < 1_000_000

@@ -1,0 +1,131 @@
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+from datasets import Dataset, IterableDataset
+
+from prefpad import PrefPadError, load_pairs
+from tests.data.samples import CHAT, ROW, assistant, read, write
+
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"minimum": 0.3}}}]
+
+
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {**CHAT, "chosen": [{**assistant(""), "tool_calls": [call]}]}
+
+
+TOOL_ROWS = [CHAT, calling({"a": 1}), calling({"a": "one", "b": None})]
+
+
+@pytest.mark.parametrize("rows", [[ROW], [CHAT], TOOL_ROWS], ids=["plain", "chat", "tool calls"])
+def test_rows_come_back_with_no_column_or_key_added(rows):
+    dataset = load_pairs(write("a.jsonl", rows))
+    assert isinstance(dataset, Dataset)
+    assert list(dataset) == list(pickle.loads(pickle.dumps(dataset))) == read(dataset) == rows
+
+
+def test_optional_columns_that_appear_late_are_kept():
+    last = {**CHAT, "tools": TOOLS, "chat_template_kwargs": {"think": False}, "score_chosen": 2}
+    dataset = load_pairs(write("a.jsonl", [CHAT] * 1100 + [last]))
+    assert dataset[0] == {**CHAT, "tools": None, "chat_template_kwargs": {}, "score_chosen": None}
+    assert dataset[-1] == {**last, "tools": json.dumps(TOOLS)}
+
+
+def test_a_margin_that_some_rows_lack_is_left_out_with_a_warning(caplog):
+    assert list(load_pairs(write("a.jsonl", [{**ROW, "margin": 1}]))["margin"]) == [1]
+    assert "margin" not in load_pairs(write("a.jsonl", [{**ROW, "margin": 1}, ROW])).column_names
+    assert '"margin" is left out, as only 1 of 2 pairs' in caplog.text
+
+
+def test_a_changed_file_is_never_stale_even_with_the_same_size_and_time():
+    def shout(row):
+        return {"prompt": row["prompt"].upper()}
+
+    before = load_pairs(write("a.jsonl", [{**ROW, "prompt": "a"}]))
+    assert before.map(shout)[0]["prompt"] == "A"
+    times = os.stat("a.jsonl")
+    os.utime(write("a.jsonl", [{**ROW, "prompt": "b"}]), ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert load_pairs("a.jsonl").map(shout)[0]["prompt"] == "B"
+    assert before[0]["prompt"] == "a"
+
+
+def test_equal_results_share_one_file_and_a_damaged_one_is_replaced():
+    path = Path(load_pairs(write("a.jsonl", [ROW])).cache_files[0]["filename"])
+    path.write_bytes(path.read_bytes().replace(b"blue", b"pink"))
+    assert list(load_pairs(write("b.jsonl", [ROW]))) == [ROW]
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_counts_are_said_once(streaming, caplog):
+    dataset = load_pairs(write("a.jsonl", [CHAT, {**CHAT, "chosen": None}, calling({})]), streaming=streaming)
+    assert list(dataset) == list(dataset) == [CHAT, calling({})]
+    assert caplog.messages == [
+        "a.jsonl: 2 pairs from 3 rows (prompt -> chosen / rejected); skipped 1 missing reply (a.jsonl, line 2)."
+    ]
+
+
+def test_strict_makes_a_skip_an_error():
+    with pytest.raises(PrefPadError, match="line 2: empty reply"):
+        load_pairs(write("a.jsonl", [ROW, {**ROW, "chosen": ""}]), strict=True)
+
+
+def test_a_mix_of_text_and_chat_is_refused_at_the_first_such_row():
+    with pytest.raises(PrefPadError, match=r"line 3: this row is a conversation, but a\.jsonl, line 1 is plain text"):
+        load_pairs(write("a.jsonl", [ROW, ROW, CHAT, CHAT]))
+
+
+def test_an_endless_stream_stays_a_stream():
+    def endless():
+        while True:
+            yield {"question": "Q", "chosen": "good", "rejected": "bad"}
+
+    stream = load_pairs(IterableDataset.from_generator(endless))
+    assert isinstance(stream, IterableDataset)
+    assert list(stream.take(2)) == [CHAT, CHAT]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+    backend.decoder = decoders.Fuse()
+    template = (
+        "{{ tools | tojson if tools }}{{ mood }}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+        "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}{% endfor %}"
+        "{{ '<assistant>' if add_generation_prompt }}"
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="\x01", pad_token="\x00", chat_template=template)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("kind", ["DPO", "Reward"])
+def test_stock_trl_renders_tool_calls_as_they_were_written(kind, streaming, tokenizer):
+    import transformers
+    import trl
+
+    rows = [*TOOL_ROWS, {**CHAT, "tools": TOOLS, "chat_template_kwargs": {"mood": "calm"}}]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=128, num_labels=1, **sizes)
+    if kind == "DPO":
+        models = {name: transformers.LlamaForCausalLM(config) for name in ("model", "ref_model")}
+    else:
+        models = {"model": transformers.LlamaForSequenceClassification(config)}
+    trainer = getattr(trl, f"{kind}Trainer")(
+        **models,
+        args=getattr(trl, f"{kind}Config")("out", use_cpu=True, bf16=False, max_steps=1, report_to=[]),
+        train_dataset=load_pairs(write("a.jsonl", rows), streaming=streaming),
+        processing_class=tokenizer,
+    )
+    assert [tokenizer.decode(row.get("prompt_ids", []) + row["chosen_ids"]) for row in trainer.train_dataset] == [
+        "<user>Q<assistant>good",
+        '<user>Q<assistant>{"a": 1}',
+        '<user>Q<assistant>{"a": "one", "b": null}',
+        f"{json.dumps(TOOLS)}calm<user>Q<assistant>good",
+    ]
