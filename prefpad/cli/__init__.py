@@ -1,0 +1,21 @@
+"""The `prefpad` command. Each subcommand imports its libraries when it runs, so that `prefpad env` starts at once."""
+
+import typer
+
+from prefpad.cli.convert import convert
+from prefpad.cli.env import ENV_CONTEXT, env
+from prefpad.errors import exit_on_error
+
+app = typer.Typer(
+    help="Check, prepare and score preference data, and set up devices for training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(convert)
+app.command(context_settings=ENV_CONTEXT)(env)
+
+
+def main() -> None:
+    with exit_on_error():
+        app(prog_name="prefpad")
