@@ -1,0 +1,67 @@
+"""The options of every command that tokenizes data. They have the names of the trainers' settings."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from prefpad.encode.settings import EncodeSettings
+
+_PANEL = "Encoding"
+
+
+class Overlong(StrEnum):
+    TRUNCATE = "truncate"
+    DROP = "drop"
+    ERROR = "error"
+
+
+class Task(StrEnum):
+    DPO = "dpo"
+    REWARD = "reward"
+
+
+def _option(name: str, text: str, **settings: Any) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=_PANEL, **settings)
+
+
+MaxLengthOption = Annotated[int, _option("--max-length", "The longest sequence, in tokens; 0 never cuts.", min=0)]
+MaxPromptLengthOption = Annotated[
+    int | None, _option("--max-prompt-length", "The least that a long prompt keeps. By default, half of the above.")
+]
+OverlongOption = Annotated[Overlong, _option("--overlong", "What to do with a pair that is too long.")]
+ChatTemplateOption = Annotated[
+    str | None, _option("--chat-template", "Jinja text, or a file of it, in place of the tokenizer's template.")
+]
+SystemPromptOption = Annotated[str | None, _option("--system-prompt", "A system message for pairs that have none.")]
+AsChatOption = Annotated[bool, _option("--as-chat", "Turn plain pairs into user and assistant messages.")]
+TaskOption = Annotated[Task, _option("--task", "Only encoder-decoder models encode the two differently.")]
+TrustRemoteCodeOption = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+]
+
+
+def tokenizer_and_settings(
+    model: str,
+    *,
+    task: str = "dpo",
+    max_length: int = 1024,
+    max_prompt_length: int | None = None,
+    overlong: str = "truncate",
+    chat_template: str | None = None,
+    system_prompt: str | None = None,
+    as_chat: bool = False,
+    trust_remote_code: bool = False,
+) -> "tuple[Any, EncodeSettings]":
+    """Load a model's tokenizer and config, not its weights, and settle the settings as a trainer would."""
+    from prefpad.encode.limits import fit_to_model
+    from prefpad.encode.render import use_chat_template
+    from prefpad.encode.settings import EncodeSettings
+    from prefpad.modeling.loading import load_config, load_tokenizer
+
+    settings = EncodeSettings(max_length or None, max_prompt_length, str(overlong), system_prompt, as_chat)
+    config = load_config(model, trust_remote_code=trust_remote_code)
+    tokenizer = load_tokenizer(model, trust_remote_code=trust_remote_code)
+    use_chat_template(tokenizer, chat_template)
+    return tokenizer, fit_to_model(settings, config, str(task))

@@ -1,0 +1,39 @@
+"""The cache of precomputed reference log-probs."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from prefpad.encode import store
+from prefpad.notices import warn
+
+KIND, VERSION = "prefpad reference log-probs", 1
+COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
+
+
+def load_reference(key: str) -> np.ndarray | None:
+    """The `[2, pairs]` log-probs stored under `key`, or None where there are none to be trusted."""
+    folder = _folder(key)
+    with store.locked(folder):
+        if not folder.exists():
+            return None
+        try:
+            store.read_manifest(folder, KIND, VERSION)
+        except store.DamagedError as error:
+            warn(f"{error} Computing it again.")
+            return None
+        table = pa.ipc.open_stream((folder / store.DATA).read_bytes()).read_all()
+    return np.stack([table[name].to_numpy() for name in COLUMNS])
+
+
+def save_reference(key: str, logps: np.ndarray) -> None:
+    folder, table = _folder(key), pa.table(dict(zip(COLUMNS, logps, strict=True)))
+    with store.locked(folder), store.writing(folder, KIND, VERSION) as (data, manifest):
+        with pa.OSFile(str(data), "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        manifest["pairs"] = len(table)
+
+
+def _folder(key: str) -> Path:
+    return store.cache_home() / "reference" / key

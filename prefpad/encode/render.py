@@ -1,0 +1,115 @@
+"""Messages and text as the tokenizer should see them: templates, the plain form, and one BOS and EOS each."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError, TemplateSyntaxError
+
+from prefpad.data.records import Message, Pair, Text
+from prefpad.encode.settings import Frame
+from prefpad.errors import PrefPadError
+
+
+class TemplateRefusedError(PrefPadError):
+    """The chat template raised on one conversation, for example because its roles do not alternate."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    """Text to tokenize, or ids where the tokenizer must template and tokenize in one go."""
+
+    content: str | list[int]
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, frame: Frame, *, seq2seq: bool) -> None:
+        self.tokenizer = tokenizer
+        self.frame = frame
+        # A template describes one stream of turns, which an encoder-decoder model does not read.
+        self.templated = bool(tokenizer.chat_template) and not seq2seq
+        self.eos: str | None = None if frame.encoder or seq2seq else tokenizer.eos_token
+
+    def render(self, text: Text, pair: Pair, *, closed: bool) -> Rendered:
+        """A `closed` text ends with a finished reply; an open one waits for the assistant."""
+        if not isinstance(text, str):
+            if self.templated:
+                return Rendered(self._apply_template(text, pair, closed))
+            text = plain_form(text, pair.tools, closed=closed)
+        if closed and self.eos and not text.rstrip().endswith(self.eos):
+            text += self.eos
+        return Rendered(text, self.frame.prefix, self.frame.suffix if closed and not self.eos else ())
+
+    def tokenize(self, texts: Sequence[Rendered]) -> list[np.ndarray]:
+        """Tokenize in one call, each distinct text once, and add the special tokens that a text lacks."""
+        distinct = list(dict.fromkeys(text.content for text in texts if isinstance(text.content, str)))
+        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+        encoded = self.tokenizer(distinct, verbose=False, **options)["input_ids"] if distinct else []
+        known = dict(zip(distinct, encoded, strict=True))
+        result = []
+        for text in texts:
+            ids = known[text.content] if isinstance(text.content, str) else text.content
+            if tuple(ids[: len(text.prefix)]) != text.prefix:
+                ids = [*text.prefix, *ids]
+            if text.suffix and tuple(ids[-len(text.suffix) :]) != text.suffix:
+                ids = [*ids, *text.suffix]
+            result.append(np.array(ids, dtype=np.int64))
+        return result
+
+    def ids(self, text: Text, pair: Pair, *, closed: bool) -> np.ndarray:
+        return self.tokenize([self.render(text, pair, closed=closed)])[0]
+
+    def _apply_template(self, messages: list[Message], pair: Pair, closed: bool) -> str | list[int]:
+        if not messages:
+            return ""
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=bool(getattr(self.tokenizer, "sanitize_control_tokens", False)),
+                return_dict=False,
+                add_generation_prompt=not closed,
+                **{"tools": pair.tools or None, **(pair.chat_template_kwargs or {})},
+            )
+        except TemplateSyntaxError as error:
+            raise PrefPadError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}.") from None
+        except (TemplateError, TypeError, ValueError) as error:
+            raise TemplateRefusedError(f"the chat template refuses it: {str(error)[:120]}") from None
+
+
+def plain_form(messages: list[Message], tools: list[dict[str, Any]] | None = None, *, closed: bool) -> str:
+    r"""A conversation for a tokenizer with no chat template.
+
+    >>> plain_form([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}], closed=False)
+    'System: Be brief.\n\nUser: Hi\n\nAssistant:'
+    """
+    turns = [f"Tools: {json.dumps(tools, ensure_ascii=False)}"] if tools else []
+    turns += [f"{message['role'].capitalize()}: {message_text(message)}" for message in messages]
+    return "\n\n".join(turns if closed else [*turns, "Assistant:"])
+
+
+def message_text(message: Message) -> str:
+    """A message's words, followed by its tool calls as JSON."""
+    content = message.get("content") or ""
+    if not isinstance(content, str):
+        content = "".join(part.get("text") or "" for part in content)
+    calls = message.get("tool_calls")
+    return f"{content} {json.dumps(calls, ensure_ascii=False)}".lstrip() if calls else content
+
+
+def use_chat_template(tokenizer: Any, template: str | None) -> None:
+    """Set the tokenizer's template from Jinja text or a file of it, so that it is also saved with the model."""
+    if template is None:
+        return
+    if "{{" not in template and "{%" not in template:
+        try:
+            template = Path(template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise PrefPadError(
+                f"`chat_template` is neither Jinja text nor a UTF-8 file that can be read: {error}."
+            ) from None
+    tokenizer.chat_template = template

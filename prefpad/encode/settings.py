@@ -1,0 +1,68 @@
+"""The settings that decide a pair's token ids, and the special tokens that frame them."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from prefpad.errors import PrefPadError
+
+OVERLONG_POLICIES = ("truncate", "drop", "error")
+
+
+def require_int(name: str, value: Any, minimum: int) -> None:
+    """Refuse a setting that is neither None nor a whole number of at least `minimum`."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum):
+        raise PrefPadError(f"`{name}` is {value!r}; expected a whole number of at least {minimum}, or None.")
+
+
+@dataclass(frozen=True)
+class EncodeSettings:
+    """Everything apart from the tokenizer that changes the ids. A cache is keyed by all of it."""
+
+    max_length: int | None = 1024
+    max_prompt_length: int | None = None
+    overlong: str = "truncate"
+    system_prompt: str | None = None
+    as_chat: bool = False
+    seq2seq: bool = False
+
+    def __post_init__(self) -> None:
+        require_int("max_length", self.max_length, 2)
+        require_int("max_prompt_length", self.max_prompt_length, 1)
+        if self.overlong not in OVERLONG_POLICIES:
+            raise PrefPadError(f"`overlong` is {self.overlong!r}; expected one of {', '.join(OVERLONG_POLICIES)}.")
+        if self.max_length is None:
+            if self.max_prompt_length is not None:
+                raise PrefPadError("`max_prompt_length` is set, but `max_length` is None. Set both, or neither.")
+        elif self.max_prompt_length is None:
+            object.__setattr__(self, "max_prompt_length", self.max_length // 2)
+        elif self.max_prompt_length >= self.max_length:
+            raise PrefPadError(
+                f"`max_prompt_length` ({self.max_prompt_length}) leaves no room for a reply within `max_length` "
+                f"({self.max_length}). Lower the first, or raise the second."
+            )
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The special tokens around a text.
+
+    `prefix` and `suffix` are what the tokenizer adds by itself. An `encoder` (BERT, RoBERTa, T5) pools at those
+    tokens, so they outlive any cut. `start` is the context that a reply gets when its prompt is empty.
+    """
+
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    bos: int | None = None
+    start: int | None = None
+    encoder: bool = False
+
+    @classmethod
+    def of(cls, tokenizer: Any, *, seq2seq: bool = False) -> "Frame":
+        bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+        framed = tokenizer("a")["input_ids"]
+        at = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
+        prefix, suffix = tuple(framed[:at]), tuple(framed[at + len(bare) :])
+        bos = tokenizer.bos_token_id
+        encoder = bool(suffix) and (tokenizer.cls_token_id is not None or bos is None) and not seq2seq
+        return cls(prefix, suffix, bos, tokenizer.eos_token_id if bos is None else bos, encoder)

@@ -1,0 +1,42 @@
+"""Encoding on the fly, for data that is too large to prepare or that never ends."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from prefpad.data import Source
+from prefpad.data.records import Tally
+from prefpad.encode.encoder import Account, Encoder
+from prefpad.encode.source import encode_source
+from prefpad.encode.table import to_row
+from prefpad.notices import say
+
+
+class EncodedStream(IterableDataset[dict[str, Any]]):
+    """Pairs `start` to `stop` of a source.
+
+    Every rank reads the whole stream and accelerate keeps its share. Giving each rank its own files would be cheaper,
+    but skipped rows would leave ranks with different numbers of batches, and they would wait for each other for ever.
+    """
+
+    def __init__(
+        self, source: Source, encoder: Encoder, *, strict: bool = False, start: int = 0, stop: int | None = None
+    ) -> None:
+        self.source, self.encoder, self.strict, self.start, self.stop = source, encoder, strict, start, stop
+        self._said = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        # The pairs before `start` are held out, so they must be the same ones in every epoch.
+        if not self.start and self.stop is None and hasattr(self.source.dataset, "set_epoch"):
+            self.source.dataset.set_epoch(epoch)  # type: ignore[union-attr]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        account = Account(Tally(strict=self.strict))
+        try:
+            yield from map(to_row, islice(encode_source(self.source, self.encoder, account), self.start, self.stop))
+        finally:  # also where training stops before the stream does
+            if account.tally.rows > self._said:
+                self._said = account.tally.rows
+                say(account.describe(f"{self.source.name}, as far as it was read"))

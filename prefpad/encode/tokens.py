@@ -1,0 +1,137 @@
+"""A pair as token ids, and how one is read from a row that is already tokenized."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from prefpad.data.records import Origin
+from prefpad.errors import PrefPadError
+
+NUMBER_COLUMNS = ("margin", "score_chosen", "score_rejected", "ref_chosen_logps", "ref_rejected_logps")
+
+_ID_KEYS = {
+    side: (f"{side}_ids", f"{side}_input_ids", f"input_ids_{side}") for side in ("prompt", "chosen", "rejected")
+}
+_MASK_KEYS = {side: (f"{side}_attention_mask", f"attention_mask_{side}") for side in _ID_KEYS}
+
+
+@dataclass(slots=True)
+class TokenPair:
+    """The model reads `prompt + chosen` and `prompt + rejected`.
+
+    A `*_scored` mask marks the reply tokens that count; None means all of them.
+    """
+
+    prompt: np.ndarray
+    chosen: np.ndarray
+    rejected: np.ndarray
+    origin: Origin
+    numbers: dict[str, float]
+    chosen_scored: np.ndarray | None = None
+    rejected_scored: np.ndarray | None = None
+
+    @property
+    def length(self) -> int:
+        """The longer of the two sequences."""
+        return len(self.prompt) + max(len(self.chosen), len(self.rejected))
+
+    @property
+    def sides_equal(self) -> bool:
+        return np.array_equal(self.chosen, self.rejected)
+
+
+def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    """The length of the common prefix.
+
+    >>> shared_length(np.array([5, 6, 7]), np.array([5, 6, 9, 9]))
+    2
+    """
+    n = min(len(a), len(b))
+    differs = a[:n] != b[:n]
+    first = int(differs.argmax()) if n else 0
+    return first if n and differs[first] else n
+
+
+def has_ids(row: Mapping[str, Any], side: str = "chosen") -> bool:
+    """Whether the row holds token ids for this side, under any of the names in use."""
+    return any(row.get(key) is not None for key in _ID_KEYS[side])
+
+
+def from_token_row(row: Mapping[str, Any], origin: Origin) -> TokenPair:
+    """Read ids, and strip padding by its mask. Without prompt ids, the prompt is what both sequences start with."""
+    prompt, chosen, rejected = (_side(row, side, origin) for side in _ID_KEYS)
+    if chosen is None or rejected is None:
+        missing = "chosen_ids" if chosen is None else "rejected_ids"
+        raise PrefPadError(f'{origin}: "{missing}" is missing; the row has {list(row)}. A pair needs both sides.')
+    if prompt is None:
+        shared = min(shared_length(chosen, rejected), max(min(len(chosen), len(rejected)) - 1, 0))
+        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    pair = TokenPair(prompt, chosen, rejected, origin, {})
+    for key in NUMBER_COLUMNS:
+        if (value := row.get(key)) is not None:
+            try:
+                pair.numbers[key] = float(value)
+            except (TypeError, ValueError):
+                raise PrefPadError(f'{origin}: "{key}" is {value!r:.60}; expected a number.') from None
+    if row.get("chosen_scored") is not None or row.get("rejected_scored") is not None:
+        pair.chosen_scored = _mask(row, "chosen_scored", len(chosen), origin)
+        pair.rejected_scored = _mask(row, "rejected_scored", len(rejected), origin)
+    return pair
+
+
+def check_ids(ids: np.ndarray, vocab_size: int | None, where: object) -> None:
+    """Refuse ids that no embedding row stands for."""
+    if len(ids) and ids.min() < 0:
+        raise PrefPadError(
+            f"Token id {ids.min()} in {where} is negative. Give plain token ids, not labels masked with -100."
+        )
+    if len(ids) and vocab_size is not None and ids.max() >= vocab_size:
+        raise PrefPadError(
+            f"Token id {ids.max()} in {where} is outside the model's vocabulary of {vocab_size}. The data was "
+            "tokenized with another tokenizer, or the tokenizer has tokens that the model lacks: tokenize it again "
+            "(`prefpad prepare`), or resize the model's embeddings."
+        )
+
+
+def _side(row: Mapping[str, Any], side: str, origin: Origin) -> np.ndarray | None:
+    for key in _ID_KEYS[side]:
+        if row.get(key) is not None:
+            ids = _integers(row[key], key, origin)
+            for mask_key in _MASK_KEYS[side]:
+                if (mask := _mask(row, mask_key, len(ids), origin)) is not None:
+                    return ids[mask]
+            return ids
+    return None
+
+
+def _mask(row: Mapping[str, Any], key: str, length: int, origin: Origin) -> np.ndarray | None:
+    if row.get(key) is None:
+        return None
+    mask = _array(row[key])
+    if mask.shape != (length,) or not ((mask == 0) | (mask == 1)).all():
+        raise PrefPadError(f'{origin}: "{key}" must hold a 0 or a 1 for each of the {length} token ids beside it.')
+    return mask.astype(bool)
+
+
+def _integers(value: Any, key: str, origin: Origin) -> np.ndarray:
+    if isinstance(value, list | tuple):
+        try:  # Several times faster than np.array on a list, and it refuses floats and text.
+            return np.frombuffer(struct.pack(f"{len(value)}q", *value), dtype=np.int64)
+        except (struct.error, TypeError):
+            pass
+    ids = _array(value)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise PrefPadError(f'{origin}: "{key}" is {value!r:.60}; expected a flat list of whole-number token ids.')
+    return ids.astype(np.int64, copy=False)
+
+
+def _array(value: Any) -> np.ndarray:
+    """A list, array or tensor as an array, less the batch axis that `return_tensors="pt"` gives one text."""
+    try:
+        array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
+    except (TypeError, ValueError):
+        return np.asarray(None)
+    return array[0] if array.ndim == 2 and len(array) == 1 else array

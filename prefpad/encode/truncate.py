@@ -1,0 +1,56 @@
+"""Truncation that treats a pair as a unit, so that both replies answer the same prompt."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from prefpad.encode.settings import EncodeSettings, Frame
+from prefpad.encode.tokens import TokenPair
+from prefpad.errors import PrefPadError
+
+
+def fits(pair: TokenPair, settings: EncodeSettings) -> bool:
+    """An empty prompt counts as one token, because DPO puts a start token in its place."""
+    return settings.max_length is None or pair.length + (len(pair.prompt) == 0) <= settings.max_length
+
+
+def prompt_room(pair: TokenPair, settings: EncodeSettings) -> int:
+    """The prompt tokens that an overlong pair keeps: what its replies leave, and at least `max_prompt_length`."""
+    assert settings.max_length is not None and settings.max_prompt_length is not None
+    return max(settings.max_prompt_length, settings.max_length - max(len(pair.chosen), len(pair.rejected)))
+
+
+def truncate(pair: TokenPair, settings: EncodeSettings, frame: Frame, head: int = 0) -> TokenPair:
+    """Cut the prompt's oldest tokens, then the replies' ends. BOS stays, and so do the first `head` tokens.
+
+    >>> ids = np.array
+    >>> pair = TokenPair(ids([1, 10, 11, 12, 13]), ids([20, 21, 22, 2]), ids([30, 2]), None, {})
+    >>> cut = truncate(pair, EncodeSettings(max_length=6), Frame(bos=1))
+    >>> cut.prompt, cut.chosen, cut.rejected
+    (array([ 1, 12, 13]), array([20, 21, 22]), array([30,  2]))
+    """
+    if settings.max_length is None or fits(pair, settings):
+        return pair
+    prompt, room = pair.prompt, prompt_room(pair, settings)
+    if len(prompt) > room:
+        opening = len(frame.prefix) if tuple(prompt[: len(frame.prefix)]) == frame.prefix else 0
+        head = min(max(min(head, room // 2), opening, int(prompt[0] == frame.bos)), room)
+        prompt = np.concatenate([prompt[:head], prompt[len(prompt) - (room - head) :]])
+    room = settings.max_length - max(len(prompt), 1)
+    ending = frame.suffix if frame.encoder else ()
+    if room < len(ending):
+        raise PrefPadError(f"`max_length` ({settings.max_length}) leaves no room for a reply. Raise it.")
+    return replace(
+        pair,
+        prompt=prompt,
+        chosen=_cut_end(pair.chosen, room, ending),
+        rejected=_cut_end(pair.rejected, room, ending),
+        chosen_scored=None if pair.chosen_scored is None else pair.chosen_scored[:room],
+        rejected_scored=None if pair.rejected_scored is None else pair.rejected_scored[:room],
+    )
+
+
+def _cut_end(reply: np.ndarray, room: int, ending: tuple[int, ...]) -> np.ndarray:
+    if len(reply) > room and ending and tuple(reply[-len(ending) :]) == ending:
+        return np.concatenate([reply[: room - len(ending)], ending])
+    return reply[:room]
