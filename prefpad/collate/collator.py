@@ -1,0 +1,239 @@
+"""`PrefPadCollator`: rows in any of the forms in use, to the padded batch that TRL's trainers expect."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from prefpad.collate.pad import pad_pairs, positions
+from prefpad.data import pair_from_row
+from prefpad.data.records import Origin
+from prefpad.encode.encoder import Encoder
+from prefpad.encode.limits import settings_from_config, vocabulary_size
+from prefpad.encode.settings import EncodeSettings, Frame, require_int
+from prefpad.encode.table import origin_of
+from prefpad.encode.tokens import TokenPair, check_ids, from_token_row, has_ids
+from prefpad.encode.truncate import truncate
+from prefpad.errors import PrefPadError, PrefPadWarning
+
+_NUMBERS = {"dpo": ("ref_chosen_logps", "ref_rejected_logps"), "reward": ("margin",)}
+
+
+class PrefPadCollator:
+    """Collate preference pairs for `trl.DPOTrainer`, `trl.RewardTrainer` or a plain `DataLoader`.
+
+    A row holds token ids (`prompt_ids`, `chosen_ids`, `rejected_ids`; or whole sequences under `chosen_ids` or
+    `input_ids_chosen`, with or without masks) or text (`prompt`, `chosen`, `rejected`, as strings or messages).
+    The batch has the chosen rows first. No row is ever dropped.
+
+    >>> collate = PrefPadCollator(pad_token_id=0)
+    >>> batch = collate([{"prompt_ids": [5, 6], "chosen_ids": [7, 8], "rejected_ids": [9]}])
+    >>> batch["input_ids"]
+    tensor([[5, 6, 7, 8],
+            [5, 6, 9, 0]])
+    >>> batch["completion_mask"]
+    tensor([[0, 0, 1, 1],
+            [0, 0, 1, 0]])
+
+    Args:
+        tokenizer: Supplies the pad id, BOS and the vocabulary size, and encodes rows of text.
+        pad_token_id: Defaults to the tokenizer's pad token, or else its EOS.
+        max_length: The longest sequence; None never cuts. The prompt loses its oldest tokens first, down to
+            `max_prompt_length`, and then the replies lose their ends.
+        max_prompt_length: Defaults to half of `max_length`.
+        padding_side: "right" or "left". A batch padded on the left comes with `position_ids`.
+        pad_to_multiple_of: Rounds the batch's width up.
+        vocab_size: Ids from this number up are refused. Defaults to the tokenizer's size.
+        task: "dpo" adds `completion_mask` and reference log-probs; "reward" adds `margin`. By default, rows with
+            a prompt are for DPO, and whole sequences and text with a `margin` are for a reward model.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any = None,
+        *,
+        pad_token_id: int | None = None,
+        max_length: int | None = 1024,
+        max_prompt_length: int | None = None,
+        padding_side: str = "right",
+        pad_to_multiple_of: int | None = None,
+        vocab_size: int | None = None,
+        task: str | None = None,
+    ) -> None:
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor wraps one
+        if tokenizer is not None and not hasattr(tokenizer, "pad_token_id"):
+            raise PrefPadError(f"`tokenizer` is {tokenizer!r:.60}; expected a tokenizer, or `pad_token_id=` by name.")
+        require_int("pad_token_id", pad_token_id, 0)
+        require_int("pad_to_multiple_of", pad_to_multiple_of, 1)
+        require_int("vocab_size", vocab_size, 1)
+        if padding_side not in ("right", "left"):
+            raise PrefPadError(f'`padding_side` is {padding_side!r}; expected "right" or "left".')
+        if task is not None and task not in _NUMBERS:
+            raise PrefPadError(f'`task` is {task!r}; expected "dpo", "reward" or None.')
+        if tokenizer is not None:
+            vocab_size = vocab_size or len(tokenizer)
+            pad_token_id = _own_pad_id(tokenizer) if pad_token_id is None else pad_token_id
+        if pad_token_id is None:
+            raise PrefPadError("There is no pad id. Pass `pad_token_id=`, or a tokenizer with a pad or an EOS token.")
+        if vocab_size is not None and pad_token_id >= vocab_size:
+            raise PrefPadError(
+                f"The pad id {pad_token_id} is outside the vocabulary of {vocab_size}. Choose an existing token, or "
+                "resize the model's embeddings."
+            )
+        self.tokenizer = tokenizer
+        self.pad_token_id = int(pad_token_id)
+        self.padding_side = padding_side
+        self.pad_to_multiple_of = pad_to_multiple_of
+        self.vocab_size = vocab_size
+        self.task = task
+        self._warned: set[str] = set()
+        self._use(EncodeSettings(max_length, max_prompt_length))
+        if padding_side == "left" and self._frame.encoder:
+            self.padding_side = "right"
+            self._warn("side", "Padding on the right: an encoder reads its first token and sets its own positions.")
+
+    @classmethod
+    def from_config(cls, tokenizer: Any, args: Any, model: Any = None) -> "PrefPadCollator":
+        """Take the settings from a `DPOConfig` or `RewardConfig`, which TRL does not apply to a custom collator.
+
+        With `model`, ids are checked against its embeddings, and `max_length` against its positions.
+        """
+        task = "reward" if hasattr(args, "center_rewards_coefficient") else "dpo"
+        settings = settings_from_config(args, getattr(model, "config", None), task)
+        multiple = getattr(args, "pad_to_multiple_of", None)
+        pad_token = getattr(args, "pad_token", None)
+        collator = cls(
+            tokenizer,
+            pad_token_id=tokenizer.get_vocab().get(pad_token) if pad_token else None,
+            pad_to_multiple_of=128 if multiple == "auto" else multiple,  # left as "auto" only where TRL picks 128
+            vocab_size=None if model is None else vocabulary_size(model),
+            task=task,
+        )
+        collator._use(settings)
+        if getattr(args, "truncation_mode", None) == "keep_end":
+            collator._warn("mode", "`truncation_mode` is ignored: prompts lose their start, then replies their end.")
+        return collator
+
+    @property
+    def max_length(self) -> int | None:
+        return self._settings.max_length
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        if isinstance(rows, Mapping) or not len(rows):
+            problem = "a single mapping" if isinstance(rows, Mapping) else "empty"
+            raise PrefPadError(f"The batch is {problem}; expected a list with one mapping for each pair.")
+        pairs = [self._read(row, origin_of(row, Origin("the batch", index, "row"))) for index, row in enumerate(rows)]
+        task = self.task or self._task_of(rows)
+        for pair in pairs:
+            if task == "dpo" and not len(pair.prompt):
+                self._give_context(pair)
+            if not len(pair.prompt) + min(len(pair.chosen), len(pair.rejected)):
+                raise PrefPadError(f"{pair.origin}: a sequence has no tokens. Remove the row.")
+        padded = pad_pairs(pairs, self.pad_token_id, left=self.padding_side == "left", multiple=self.pad_to_multiple_of)
+        # Read as unsigned, a negative id is huge, so one pass finds both faults.
+        if padded.input_ids.view(np.uint64).max() >= (self.vocab_size or 2**63):
+            for pair in pairs:
+                check_ids(np.concatenate([pair.prompt, pair.chosen, pair.rejected]), self.vocab_size, pair.origin)
+
+        batch = {"input_ids": padded.input_ids, "attention_mask": padded.attention_mask}
+        if task == "dpo":
+            batch["completion_mask"] = padded.completion_mask
+        else:
+            self._check_reward_position(pairs)
+        if self.padding_side == "left":
+            batch["position_ids"] = positions(padded.attention_mask)
+        for key in _NUMBERS[task]:
+            if any(key in pair.numbers for pair in pairs):
+                batch[key] = _column(pairs, key)
+        return {key: torch.from_numpy(array) for key, array in batch.items()}
+
+    def _use(self, settings: EncodeSettings) -> None:
+        self._settings = settings
+        self._encoder = None if self.tokenizer is None else Encoder(self.tokenizer, settings)
+        self._frame = Frame() if self._encoder is None else self._encoder.frame
+
+    def _read(self, row: Mapping[str, Any], origin: Origin) -> TokenPair:
+        if not isinstance(row, Mapping):
+            raise PrefPadError(f"{origin} is a {type(row).__name__}; expected a mapping with a pair's columns.")
+        if has_ids(row) or has_ids(row, "rejected") or has_ids(row, "prompt"):
+            whole = from_token_row(row, origin)
+            pair = truncate(whole, self._settings, self._frame)
+        elif self._encoder is None:
+            raise PrefPadError(
+                f'{origin}: "chosen_ids" and "rejected_ids" are missing; the row has {list(row)}. Give token ids, '
+                "or give the collator a tokenizer for rows of text."
+            )
+        else:
+            encoded = self._encoder.encode_one(pair_from_row(row, origin))
+            whole, pair = encoded.whole, encoded.fitted
+        if pair is not whole:
+            self._report_cut(whole, pair)
+        return pair
+
+    def _report_cut(self, whole: TokenPair, pair: TokenPair) -> None:
+        self._warn(
+            "cut",
+            f"{pair.origin}: {whole.length} tokens were cut to `max_length` ({self.max_length}). Later cuts are not "
+            "reported; `prefpad inspect` counts them all.",
+        )
+        if pair.sides_equal and not whole.sides_equal:
+            self._warn("equal", f"{pair.origin}: the cut left both sides equal, so the pair teaches nothing.")
+        if "ref_chosen_logps" in pair.numbers:
+            self._warn(
+                "reference",
+                "A pair with precomputed reference log-probs was cut. They are right only if they were computed at "
+                "this `max_length`, and TRL's cache does not notice a change. PrefPadDPOTrainer's does.",
+            )
+
+    @staticmethod
+    def _task_of(rows: Sequence[Mapping[str, Any]]) -> str:
+        for_dpo = [has_ids(row, "prompt") if has_ids(row) else row.get("margin") is None for row in rows]
+        if len(set(for_dpo)) > 1:
+            raise PrefPadError(
+                f"Row {for_dpo.index(True)} of the batch is a DPO row, and row {for_dpo.index(False)} a reward row. "
+                "Give every row the same columns, or pass `task=`."
+            )
+        return "dpo" if for_dpo[0] else "reward"
+
+    def _give_context(self, pair: TokenPair) -> None:
+        """Nothing predicts a sequence's first token, so a reply with no prompt needs one before it."""
+        if self._frame.start is None:
+            self._warn("start", f"{pair.origin}: with no prompt and no BOS, a reply's first token is not scored.")
+        else:
+            pair.prompt = np.array([self._frame.start])
+
+    def _check_reward_position(self, pairs: list[TokenPair]) -> None:
+        """A decoder's reward is read at the last token that is not its pad token, whatever the mask says."""
+        if self._frame.encoder:
+            return
+        model_pad = self.pad_token_id if self.tokenizer is None else _own_pad_id(self.tokenizer)
+        if model_pad != self.pad_token_id and self.padding_side == "right":
+            self._warn(
+                "pad",
+                f"The pad id {self.pad_token_id} is not the tokenizer's ({model_pad}), so a reward model would be read "
+                "on the padding. Leave `pad_token_id` unset, or set `tokenizer.pad_token` to match.",
+            )
+        elif any(len(side) and side[-1] == model_pad for pair in pairs for side in (pair.chosen, pair.rejected)):
+            self._warn(
+                "eos",
+                "A sequence ends with the pad token (pad == EOS), so a reward model is read one token early and cannot "
+                "reward finishing. Set `tokenizer.pad_token` to another token, or use PrefPadRewardTrainer.",
+            )
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, PrefPadWarning, stacklevel=3)
+
+
+def _own_pad_id(tokenizer: Any) -> int | None:
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def _column(pairs: list[TokenPair], key: str) -> np.ndarray:
+    for pair in pairs:
+        if key not in pair.numbers:
+            raise PrefPadError(f'{pair.origin}: "{key}" is missing, but other rows have it. Give it to all, or none.')
+    return np.array([pair.numbers[key] for pair in pairs], dtype=np.float32)

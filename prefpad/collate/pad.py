@@ -1,0 +1,60 @@
+"""Padding. Masks and positions come from lengths, never from comparing ids with the pad id."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from prefpad.encode.tokens import TokenPair
+
+
+@dataclass(frozen=True)
+class Padded:
+    """`[2 * pairs, width]` arrays, chosen rows first."""
+
+    input_ids: np.ndarray
+    attention_mask: np.ndarray
+    completion_mask: np.ndarray
+
+
+def round_up(length: int, multiple: int | None) -> int:
+    """
+    >>> round_up(130, 64), round_up(130, None)
+    (192, 130)
+    """
+    return -(-length // multiple) * multiple if multiple else length
+
+
+def pad_pairs(pairs: Sequence[TokenPair], pad_id: int, *, left: bool = False, multiple: int | None = None) -> Padded:
+    """
+    >>> pair = TokenPair(np.array([5, 6]), np.array([7, 8]), np.array([9]), None, {})
+    >>> padded = pad_pairs([pair], pad_id=0, left=True)
+    >>> padded.input_ids
+    array([[5, 6, 7, 8],
+           [0, 5, 6, 9]])
+    >>> padded.completion_mask
+    array([[0, 0, 1, 1],
+           [0, 0, 0, 1]])
+    """
+    shape = (2 * len(pairs), round_up(max(pair.length for pair in pairs), multiple))
+    ids, real, scored = np.full(shape, pad_id, dtype=np.int64), np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    for index, pair in enumerate(pairs):
+        sides = ((index, pair.chosen, pair.chosen_scored), (index + len(pairs), pair.rejected, pair.rejected_scored))
+        for row, reply, mask in sides:
+            start = shape[1] - len(pair.prompt) - len(reply) if left else 0
+            boundary = start + len(pair.prompt)
+            end = boundary + len(reply)
+            ids[row, start:boundary] = pair.prompt
+            ids[row, boundary:end] = reply
+            real[row, start:end] = 1
+            scored[row, boundary:end] = 1 if mask is None else mask
+    return Padded(ids, real, scored)
+
+
+def positions(attention_mask: np.ndarray) -> np.ndarray:
+    """Count real tokens from 0.
+
+    >>> positions(np.array([[0, 0, 1, 1, 1]]))
+    array([[0, 0, 0, 1, 2]])
+    """
+    return np.maximum(attention_mask.cumsum(axis=1) - 1, 0)
