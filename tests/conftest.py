@@ -1,0 +1,48 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """Each test has a cache of its own, apart from the user's."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("PREFPAD_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture
+def notices(caplog):
+    """Call it for everything that prefpad has said so far, as one text."""
+    caplog.set_level(logging.INFO, logger="prefpad")
+    return lambda: "\n".join(record.getMessage() for record in caplog.records if record.name == "prefpad")
+
+
+@pytest.fixture
+def tokenizer():
+    from tests.tiny import tiny_tokenizer
+
+    return tiny_tokenizer()
+
+
+@pytest.fixture
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the real data sets are not beside this checkout")
+    return SHARED_DATA
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

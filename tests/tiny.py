@@ -1,0 +1,118 @@
+"""Tiny random models, a small real tokenizer, and the oracle: each sequence scored alone by plain transformers."""
+
+import functools
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
+
+VOCAB = 320
+WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "red", "blue", "mat", "tree", "yes", "no", "why", "how"]
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+_SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_LLAMA = {**_SIZES, "num_key_value_heads": 2, "head_dim": 8}
+_WINDOW = {**_LLAMA, "sliding_window": 5}
+_MIXED = {**_WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {**_MIXED, "query_pre_attn_scalar": 4}
+FAMILIES = {
+    "llama": _LLAMA,
+    "qwen2": {**_MIXED, "use_sliding_window": True},
+    "qwen3": _LLAMA,
+    "mistral": _WINDOW,
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "attn_implementation": "eager"},
+    "gemma3_text": _GEMMA,
+    "phi3": {**_SIZES, "num_key_value_heads": 2, "sliding_window": 5},
+    "olmo2": {**_SIZES, "num_key_value_heads": 2},
+    "granite": {**_LLAMA, "logits_scaling": 4.0},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "gpt_neox": _SIZES,
+    "opt": {**_SIZES, "ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "mixtral": {**_LLAMA, "num_local_experts": 4, "router_aux_loss_coef": 0.1},
+    "qwen3_moe": {**_LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "lfm2": {**_SIZES, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "bert": _SIZES,
+    "roberta": _SIZES,
+    "distilbert": {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 4},
+    "fnet": {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2},
+    "t5": {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+}
+
+
+@functools.cache
+def _trained_bpe():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    specials = ["<pad>", "<s>", "</s>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    bpe.train_from_iterator([" " + " ".join(WORDS)] * 4, trainer)
+    return bpe.to_str()
+
+
+def tiny_tokenizer(frame=None, **options):
+    """Byte-level BPE with pad 0, BOS 1 and EOS 2. `frame`, such as "<s> $A </s>", makes it add special tokens."""
+    backend = Tokenizer.from_str(_trained_bpe())
+    if frame:
+        from tokenizers.processors import TemplateProcessing
+
+        backend.post_processor = TemplateProcessing(single=frame, special_tokens=[("<s>", 1), ("</s>", 2)])
+    defaults = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **{**defaults, **options})
+
+
+def tiny_model(family="llama", task="dpo", seed=0, **overrides):
+    """Weights are drawn wide, so that a wrong mask or position changes the scores by far more than rounding does."""
+    settings = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+    settings |= {**FAMILIES[family], **overrides, **({"num_labels": 1} if task == "reward" else {})}
+    attention = settings.pop("attn_implementation", None)
+    config = AutoConfig.for_model(family, **settings)
+    causal = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    torch.manual_seed(seed)
+    builder = AutoModelForSequenceClassification if task == "reward" else causal
+    return builder.from_config(config, attn_implementation=attention).eval()
+
+
+def text_pairs(count, seed=0):
+    """Plain pairs of varied length. Some share a prompt, and some replies start alike."""
+    draw = random.Random(seed)
+
+    def words(most):
+        return "".join(" " + draw.choice(WORDS) for _ in range(draw.randint(1, most)))
+
+    rows = []
+    for index in range(count):
+        prompt = rows[-1]["prompt"] if index % 3 == 2 else "Q:" + words(14)
+        opening = words(3) if index % 2 else ""
+        rows.append({"prompt": prompt, "chosen": opening + " yes" + words(9), "rejected": opening + " no" + words(9)})
+    return rows
+
+
+def logp_alone(model, prompt, reply):
+    """The summed log-probability of `reply` (a list of ids) after `prompt`, with no batch and no padding."""
+    if model.config.is_encoder_decoder:
+        logits = model(input_ids=torch.tensor([prompt]), labels=torch.tensor([reply])).logits[0]
+    else:
+        logits = model(input_ids=torch.tensor([[*prompt, *reply]])).logits[0, -len(reply) - 1 : -1]
+    return logits.float().log_softmax(-1)[range(len(reply)), reply].sum()
+
+
+def reward_alone(model, ids):
+    return model(input_ids=torch.tensor([ids])).logits[0, 0]
