@@ -1,0 +1,124 @@
+"""`prefpad inspect`: what training would make of some data, before any weights are loaded."""
+
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from prefpad import notices
+from prefpad.atomic import atomic_path
+from prefpad.cli import encode_options as encoding
+from prefpad.cli.source_options import ColumnsOption, ConfigOption, SourceArgument, SplitOption, StrictOption
+from prefpad.errors import PrefPadError
+
+_PANEL = "Output"
+
+
+def inspect(
+    context: typer.Context,
+    source: SourceArgument,
+    model: Annotated[
+        str | None, typer.Option(help="Count in this model's tokens. Its tokenizer and config are loaded, no weights.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Pairs in a batch on one device, for the token slots.")] = 8,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object instead of tables.", rich_help_panel=_PANEL)
+    ] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", dir_okay=False, help="Also write a page with plots.", rich_help_panel=_PANEL),
+    ] = None,
+    example: Annotated[
+        int | None, typer.Option(metavar="LINE", min=0, help="Show the pair at this line.", rich_help_panel=_PANEL)
+    ] = None,
+    split: SplitOption = None,
+    config: ConfigOption = None,
+    columns: ColumnsOption = None,
+    strict: StrictOption = False,
+    task: encoding.TaskOption = encoding.Task.DPO,
+    max_length: encoding.MaxLengthOption = 1024,
+    max_prompt_length: encoding.MaxPromptLengthOption = None,
+    overlong: encoding.OverlongOption = encoding.Overlong.TRUNCATE,
+    chat_template: encoding.ChatTemplateOption = None,
+    system_prompt: encoding.SystemPromptOption = None,
+    as_chat: encoding.AsChatOption = False,
+    trust_remote_code: encoding.TrustRemoteCodeOption = False,
+) -> None:
+    """Show what training would make of preference data: rows kept, skipped and cut, lengths, and an example."""
+    from prefpad.data import open_source
+    from prefpad.report import as_html, as_json_text, print_report, survey_text, survey_tokens
+
+    options: dict[str, Any] = {
+        "task": task,
+        "max_length": max_length,
+        "max_prompt_length": max_prompt_length,
+        "overlong": overlong,
+        "chat_template": chat_template,
+        "system_prompt": system_prompt,
+        "as_chat": as_chat,
+        "trust_remote_code": trust_remote_code,
+    }
+    if model is None:
+        _refuse_given(context, [*options, "batch_size"])
+    _refuse_prepared(source)
+    with redirect_stdout(sys.stderr):  # whatever a library prints must not get into the JSON
+        opened = open_source(source, split=split, config=config, columns=columns)
+        if html and html.exists() and any(html.samefile(path) for path in opened.files):
+            raise PrefPadError(f"--html would overwrite the data in {html}. Choose another name, such as report.html.")
+        if model is None:
+            report = survey_text(opened, strict=strict, example=example)
+        else:
+            tokenizer, settings = encoding.tokenizer_and_settings(model, **options)
+            report = survey_tokens(
+                opened,
+                tokenizer,
+                settings,
+                model=model,
+                task=str(task),
+                positions=_positions(model, trust_remote_code),
+                batch_size=batch_size,
+                strict=strict,
+                example=example,
+            )
+    if html:
+        with atomic_path(html) as temporary:
+            temporary.write_text(as_html(report), encoding="utf-8")
+    if as_json:
+        print(as_json_text(report))
+    else:
+        print_report(report)
+    if html:
+        notices.say(f"Wrote {html}.")
+
+
+def _refuse_given(context: typer.Context, names: list[str]) -> None:
+    origins = {name: context.get_parameter_source(name) for name in names}
+    given = [f"--{name.replace('_', '-')}" for name, origin in origins.items() if origin and origin.name != "DEFAULT"]
+    if given:
+        raise PrefPadError(f"{', '.join(given)} would change nothing without a tokenizer. Add --model.")
+
+
+def _refuse_prepared(source: str) -> None:
+    folder = os.path.expanduser(source)
+    if os.path.isdir(folder):
+        from prefpad.encode.prepared import is_prepared
+
+        if is_prepared(folder):
+            raise PrefPadError(
+                f"{source} is a prepared folder, which no longer holds the rows and tokens that were left out. "
+                "Inspect the data that it was made from, with the same --model and options."
+            )
+
+
+def _positions(model: str, trust_remote_code: bool) -> int | None:
+    """The longest sequence that the model was made for, where its config says."""
+    from prefpad.encode.limits import position_limit
+    from prefpad.modeling.loading import load_config
+
+    config = load_config(model, trust_remote_code=trust_remote_code)
+    return (
+        position_limit(config) or max(getattr(config.get_text_config(), "max_position_embeddings", 0) or 0, 0) or None
+    )

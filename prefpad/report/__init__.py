@@ -1,0 +1,11 @@
+"""What `prefpad inspect` finds and shows.
+
+`survey` makes a `Report` in one pass over the data. `sections` puts it into words, for `terminal` and `page` alike.
+"""
+
+from prefpad.report.page import as_html
+from prefpad.report.records import Report, as_json_text
+from prefpad.report.survey import survey_text, survey_tokens
+from prefpad.report.terminal import print_report
+
+__all__ = ["Report", "as_html", "as_json_text", "print_report", "survey_text", "survey_tokens"]

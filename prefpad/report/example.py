@@ -1,0 +1,87 @@
+"""One pair as text, divided into spans by what training does with their tokens."""
+
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+
+from prefpad.data.records import Pair, Text
+from prefpad.encode.encoder import Encoded
+from prefpad.encode.render import message_text
+from prefpad.encode.tokens import shared_length
+from prefpad.report.records import Example, Mark, Span
+
+Marked = list[tuple[int, Mark]]
+
+_CHARACTER_BYTES = 4  # in UTF-8 at most, and so the most tokens that one character is spread over
+
+
+def text_example(pair: Pair) -> Example:
+    def spans(text: Text, mark: Mark) -> list[Span]:
+        if isinstance(text, str):
+            return [Span(mark, len(text), text)]
+        turns = ((message["role"], message_text(message)) for message in text)
+        return [Span(mark, len(words), f"{role}: {words}") for role, words in turns]
+
+    return Example(
+        pair.origin, spans(pair.prompt, "prompt"), spans(pair.chosen, "reply"), spans(pair.rejected, "reply")
+    )
+
+
+def token_example(encoded: Encoded, tokenizer: Any, task: str) -> Example:
+    """The spans that are not cut hold exactly the tokens that the model reads."""
+    whole, fitted = encoded.whole, encoded.fitted
+    prompt = _with_cuts(whole.prompt, fitted.prompt, ["prompt"] * len(fitted.prompt))
+
+    def reply(before: np.ndarray, after: np.ndarray, scored: np.ndarray | None) -> list[Span]:
+        marks: list[Mark] = ["reply" if task == "reward" else "scored"] * len(after)  # a reward is for the whole
+        if task != "reward" and scored is not None:
+            marks = ["scored" if counts else "unscored" for counts in scored]
+        return _spans(prompt, _with_cuts(before, after, marks), tokenizer)
+
+    chosen = reply(whole.chosen, fitted.chosen, fitted.chosen_scored)
+    rejected = reply(whole.rejected, fitted.rejected, fitted.rejected_scored)
+    return Example(whole.origin, _spans([], prompt, tokenizer), chosen, rejected)
+
+
+def _with_cuts(before: np.ndarray, after: np.ndarray, marks: list[Mark]) -> Marked:
+    """The kept tokens with their marks, and the cut ones where they stood.
+
+    Cuts leave a start and an end. A chat that loses turns and then words also leaves an island between them.
+
+    >>> [mark for _, mark in _with_cuts(np.array([1, 2, 3, 4, 5]), np.array([1, 3, 5]), ["prompt"] * 3)]
+    ['prompt', 'cut', 'prompt', 'cut', 'prompt']
+    """
+    start = shared_length(before, after)
+    end = shared_length(before[start:][::-1], after[start:][::-1])
+    gap, island = before[start : len(before) - end].tolist(), after[start : len(after) - end].tolist()
+    places = (at for at in reversed(range(len(gap))) if gap[at : at + len(island)] == island)
+    at = next(places, len(gap))  # an island that was tokenized anew is not found, and follows the gap
+    kept: Marked = list(zip(after.tolist(), marks, strict=True))
+    cut: Marked = [(token, "cut") for token in gap]
+    split = start + len(island)
+    return kept[:start] + cut[:at] + kept[start:split] + cut[at + len(island) :] + kept[split:]
+
+
+def _spans(context: Marked, marked: Marked, tokenizer: Any) -> list[Span]:
+    """Decode all in one and divide the text, since a span decoded alone loses spaces and parts of characters.
+
+    A character that lies across two spans goes to the one that completes it.
+    """
+    ids = [token for token, _ in context + marked]
+
+    def decoded(count: int) -> str:
+        return tokenizer.decode(ids[:count], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def characters(count: int) -> int:
+        tries = range(max(count - _CHARACTER_BYTES + 1, 0), count + 1)
+        return max(shared_length(_code_points(text), _code_points(decoded(fewer))) for fewer in tries)
+
+    text = decoded(len(ids))
+    runs = [(mark, len(list(run))) for mark, run in groupby(mark for _, mark in marked)]
+    edges = map(characters, np.cumsum([len(context), *(length for _, length in runs)]).tolist())
+    return [Span(mark, length, text[a:b]) for (mark, length), (a, b) in zip(runs, pairwise(edges), strict=True)]
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)

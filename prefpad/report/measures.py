@@ -1,0 +1,127 @@
+"""A few numbers for each pair, and the statistics that follow from them. No text or token is kept."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from prefpad.collate.pad import round_up
+from prefpad.data.records import PLACES_KEPT, Ledger, Origin
+from prefpad.report.records import Finding, Fit, Lengths, Scores, Spread, Unit
+
+WHOLE_PERCENT = 95  # of the pairs, at the suggested `max_length`
+LENGTH_STEP = 64
+
+_MOST_BINS = 50
+_TIE, _REVERSED = "the two scores are equal", "the rejected reply has the higher score"
+
+
+class Measures:
+    """Pairs are compared by 64-bit hashes: among a million, the odds of one false match are under 1 in 10 million."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self._sizes = array("I")  # prompt, chosen and rejected, pair after pair
+        self._prompts, self._forwards, self._backwards = array("Q"), array("Q"), array("Q")
+        self._numbers, self._files = array("Q"), array("I")
+        self._file_names: dict[tuple[str, str], int] = {}
+        self._scored, self._odd_scores = 0, Ledger()
+
+    def add(
+        self, origin: Origin, sizes: Sequence[int], contents: Sequence[bytes], scores: Sequence[float | None]
+    ) -> None:
+        """`sizes` and `contents` are of the prompt and the two replies, and `scores` of the replies."""
+        prompt, chosen, rejected = (xxh3_64_intdigest(content) for content in contents)
+        self._sizes.extend(sizes)
+        self._prompts.append(prompt)
+        self._forwards.append(xxh3_64_intdigest(array("Q", (prompt, chosen, rejected)).tobytes()))
+        self._backwards.append(xxh3_64_intdigest(array("Q", (prompt, rejected, chosen)).tobytes()))
+        self._numbers.append(origin.number)
+        self._files.append(self._file_names.setdefault((origin.source, origin.unit), len(self._file_names)))
+        better, worse = scores
+        if better is not None and worse is not None:
+            self._scored += 1
+            if better <= worse:
+                self._odd_scores.add(_TIE if better == worse else _REVERSED, origin)
+
+    def prompts(self) -> int:
+        return len(np.unique(self._prompts))
+
+    def duplicates(self) -> Finding:
+        return self._echoes(self._forwards, "the same as an earlier pair")
+
+    def contradictions(self) -> Finding:
+        return self._echoes(self._backwards, "an earlier pair with chosen and rejected swapped")
+
+    def scores(self) -> Scores | None:
+        counts, places = self._odd_scores.counts, self._odd_scores.places
+        findings = (Finding(reason, counts[reason], places.get(reason, [])) for reason in (_TIE, _REVERSED))
+        return Scores(self._scored, *findings) if self._scored else None
+
+    def lengths(self) -> Lengths:
+        prompt, chosen, rejected = self._columns()
+        longer = np.maximum(chosen, rejected)
+        return Lengths(
+            self.unit,
+            len(prompt),
+            prompt=spread(prompt, prompt),
+            chosen=spread(chosen, longer),
+            rejected=spread(rejected, longer),
+            pair=spread(prompt + longer, prompt + longer),
+            chosen_longer=int((chosen > rejected).sum()),
+            rejected_longer=int((rejected > chosen).sum()),
+        )
+
+    def fit(self, max_length: int | None, positions: int | None) -> Fit:
+        prompt, chosen, rejected = self._columns()
+        needed = np.maximum(prompt, 1) + np.maximum(chosen, rejected)  # an empty prompt becomes a start token
+        suggested = round_up(_percentile(needed, WHOLE_PERCENT), LENGTH_STEP)
+        suggested = min(suggested, positions or suggested)
+        whole = len(needed) if max_length is None else int((needed <= max_length).sum())
+        return Fit(whole, suggested, int((needed <= suggested).sum()), positions)
+
+    def _columns(self) -> np.ndarray:
+        return np.asarray(self._sizes).reshape(-1, 3).T
+
+    def _echoes(self, keys: Sequence[int], reason: str) -> Finding:
+        """The pairs whose key is the hash of an earlier pair."""
+        known, first = np.unique(self._forwards, return_index=True)
+        at = np.searchsorted(known, keys).clip(max=len(known) - 1)
+        found = np.flatnonzero((known[at] == keys) & (first[at] < np.arange(len(at))))
+        shown = found[:PLACES_KEPT]
+        return Finding(reason, len(found), self._origins(shown), self._origins(first[at[shown]]))
+
+    def _origins(self, pairs: np.ndarray) -> list[Origin]:
+        names = list(self._file_names)
+        places = ((names[self._files[pair]], self._numbers[pair]) for pair in pairs)
+        return [Origin(source, number, unit) for (source, unit), number in places]
+
+
+def spread(values: np.ndarray, scale: np.ndarray) -> Spread:
+    """The bins have a round width and reach a little past the 99th percentile of `scale`.
+
+    >>> spread(np.array([1, 2, 2, 4]), scale=np.array([4]))
+    Spread(p50=2, p90=4, p95=4, p99=4, max=4, bin_width=1, bins=[0, 1, 2, 0, 1, 0])
+    """
+    reach = _percentile(scale, 99)
+    width = round_step(reach / _MOST_BINS)
+    last = reach // width + 1
+    bins = np.bincount(np.minimum(values // width, last), minlength=last + 1)
+    p50, p90, p95, p99, most = (_percentile(values, percent) for percent in (50, 90, 95, 99, 100))
+    return Spread(p50, p90, p95, p99, most, width, bins.tolist())
+
+
+def round_step(least: float) -> int:
+    """The first of 1, 2, 5, 10, 20, 50, ... that is at least `least`.
+
+    >>> round_step(0.3), round_step(21), round_step(500)
+    (1, 50, 500)
+    """
+    power = 10 ** (len(str(int(least))) - 1)
+    return next(digit * power for digit in (1, 2, 5, 10) if digit * power >= least)
+
+
+def _percentile(values: np.ndarray, percent: int) -> int:
+    """The least of the values that `percent` of them do not exceed."""
+    return int(np.percentile(values, percent, method="inverted_cdf"))

@@ -1,0 +1,121 @@
+"""A report as plain data. The field names are the keys of `--json`: add to them, but rename or remove none."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from prefpad.data.records import Origin
+from prefpad.encode.settings import EncodeSettings
+
+JSON_VERSION = 1
+
+Mark = Literal["prompt", "reply", "scored", "unscored", "cut"]
+Unit = Literal["tokens", "characters"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How many pairs something holds for, and the first of them. `earlier[i]` is the pair that `first[i]` echoes."""
+
+    reason: str
+    count: int
+    first: list[Origin]
+    earlier: list[Origin] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Scores:
+    pairs: int
+    ties: Finding
+    reversed: Finding
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Percentiles, and a histogram from 0 whose last bin also takes everything beyond it."""
+
+    p50: int
+    p90: int
+    p95: int
+    p99: int
+    max: int
+    bin_width: int
+    bins: list[int]
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of `pairs` pairs, before any cut. `pair` is the prompt with the longer reply, which `max_length` limits."""
+
+    unit: Unit
+    pairs: int
+    prompt: Spread
+    chosen: Spread
+    rejected: Spread
+    pair: Spread
+    chosen_longer: int
+    rejected_longer: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The pairs that are whole at the present `max_length`, and at the suggested one."""
+
+    whole: int
+    suggested_max_length: int
+    whole_at_suggested: int
+    model_positions: int | None
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Token slots in one epoch. `grouped` is packed with `group_by_prompt`, and None where no prompt repeats."""
+
+    batch_size: int
+    sampled_pairs: int
+    tokens: int
+    padded: int
+    packed: int
+    grouped: int | None
+
+
+@dataclass(frozen=True)
+class Span:
+    mark: Mark
+    length: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Example:
+    origin: Origin
+    prompt: list[Span]
+    chosen: list[Span]
+    rejected: list[Span]
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    layout: str
+    rows: int
+    kept: int
+    prompts: int
+    skipped: list[Finding]
+    cut: list[Finding]
+    remarks: list[Finding]
+    duplicates: Finding
+    contradictions: Finding
+    scores: Scores | None
+    lengths: Lengths
+    example: Example
+    model: str | None = None
+    task: str | None = None
+    settings: EncodeSettings | None = None
+    fit: Fit | None = None
+    slots: Slots | None = None
+
+
+def as_json_text(report: Report) -> str:
+    """One line of ASCII, so that no terminal or encoding can change it."""
+    return json.dumps({"version": JSON_VERSION, **asdict(report)})

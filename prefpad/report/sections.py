@@ -1,0 +1,180 @@
+"""A report in words and tables, once for the terminal and the page. Every text that leaves here is printable."""
+
+from dataclasses import dataclass, field
+
+from prefpad.data.records import Origin
+from prefpad.notices import printable
+from prefpad.report.measures import LENGTH_STEP, WHOLE_PERCENT
+from prefpad.report.records import Finding, Mark, Report, Span
+
+_MEANINGS: dict[Mark, str] = {
+    "scored": "counts in the loss",
+    "unscored": "is read, but is not the assistant's",
+    "cut": "never reaches the model",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    """A table and the sentences below it. `numbers` holds the indices of the columns that align right."""
+
+    title: str
+    head: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    numbers: range = range(0)
+    notes: list[str] = field(default_factory=list)
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    found = [("Layout", report.layout)]
+    if settings := report.settings:
+        limit = f"max_length {settings.max_length}, overlong {settings.overlong}"
+        found += [
+            ("Model", str(report.model)),
+            ("Settings", f"{report.task}, {limit if settings.max_length else 'no max_length'}"),
+        ]
+    return [(name, printable(value)) for name, value in found]
+
+
+def pairs(report: Report, places: int) -> Section:
+    """Each finding with its first `places` places."""
+    rows = [["kept", f"{report.kept:,}", f"from {counted(report.rows, 'row')}", ""]]
+    groups = {
+        "skipped": report.skipped,
+        "cut": report.cut if report.model else None,
+        "duplicate": [report.duplicates],
+        "contradictory": [report.contradictions],
+        "score tie": [report.scores.ties] if report.scores else None,
+        "score reversed": [report.scores.reversed] if report.scores else None,
+        "note": report.remarks or None,
+    }
+    for name, findings in groups.items():
+        if findings is not None:
+            rows += [
+                [name, f"{found.count:,}", printable(found.reason), printable(_where(found, report.source, places))]
+                for found in findings
+                if found.count
+            ] or [[name, "0", "", ""]]
+    flagged = any(count != "0" for name, count, *_ in rows if name not in ("kept", "skipped", "cut", "note"))
+    notes = ["Repeated pairs and odd scores are reported, not removed."] if flagged else []
+    return Section("Pairs", ["", "pairs", "", "where"], rows, range(1, 2), notes)
+
+
+def lengths(report: Report) -> Section:
+    sizes = report.lengths
+    spreads = {"prompt": sizes.prompt, "chosen": sizes.chosen, "rejected": sizes.rejected, "whole pair": sizes.pair}
+    rows = [[name, *(f"{n:,}" for n in (s.p50, s.p90, s.p95, s.p99, s.max))] for name, s in spreads.items()]
+    notes = [
+        f"Of {counted(sizes.pairs, 'pair')} with {counted(report.prompts, 'distinct prompt')}. "
+        "A whole pair is the prompt and the longer reply.",
+        _longer_wins(report),
+    ]
+    title = f"Lengths in {sizes.unit}{', before any cut' if report.model else ''}"
+    return Section(title, ["", "median", "90%", "95%", "99%", "longest"], rows, range(1, 6), notes)
+
+
+def max_length(report: Report) -> Section:
+    fit, total = report.fit, report.lengths.pairs
+    if fit is None or report.settings is None:
+        adds = "lengths in tokens, the pairs that are cut, a suggested max_length, and token slots padded and packed"
+        return Section("With a model", notes=[f"--model NAME adds {adds}. It loads no weights."])
+    limits = {
+        "now": (report.settings.max_length, fit.whole),
+        "suggested": (fit.suggested_max_length, fit.whole_at_suggested),
+    }
+    rows = [
+        [name, str(limit or "none"), share(whole, total), f"{total - whole:,}"]
+        for name, (limit, whole) in limits.items()
+    ]
+    note = f"The suggestion is the least multiple of {LENGTH_STEP} that leaves {WHOLE_PERCENT}% of the pairs whole."
+    if fit.suggested_max_length == fit.model_positions:
+        note = "The suggestion is the longest sequence that this model was made for."
+    return Section("max_length", ["", "tokens", "pairs whole", "too long"], rows, range(1, 4), [note])
+
+
+def slot_counts(report: Report) -> dict[str, int]:
+    if (counts := report.slots) is None:
+        return {}
+    grouped = {"packed, group_by_prompt": counts.grouped} if counts.grouped else {}
+    return {"padded": counts.padded, "packed": counts.packed, **grouped}
+
+
+def slots(report: Report) -> Section:
+    title = "Token slots in an epoch"
+    if (counts := report.slots) is None:
+        return Section(
+            title, notes=["This model has an encoder, which reads both ways, so its batches are not packed."]
+        )
+    rows = [[name, f"{count:,}", f"{counts.padded / count:.1f}×"] for name, count in slot_counts(report).items()]
+    sampled = f", estimated from {counts.sampled_pairs:,} of them" if counts.sampled_pairs < report.kept else ""
+    notes = [
+        f"Shuffled batches of {counted(counts.batch_size, 'pair')}{sampled}.",
+        f"Padded to each batch's longest sequence, {share(counts.padded - counts.tokens, counts.padded)} is padding.",
+    ]
+    return Section(title, ["", "slots", "padded ÷ this"], rows, range(1, 3), notes)
+
+
+def example(report: Report) -> Section:
+    """The example's title and legend. Its body is `example_parts`."""
+    marks = {span.mark for spans in example_parts(report).values() for span in spans}
+    legend = "; ".join(f'"{mark}" {meaning}' for mark, meaning in _MEANINGS.items() if mark in marks)
+    return Section(
+        f"Example: {printable(_place(report.example.origin, report.source))}",
+        notes=[f"Lengths are in {report.lengths.unit}{'; ' if legend else ''}{legend}."],
+    )
+
+
+def example_parts(report: Report) -> dict[str, list[Span]]:
+    return {"Prompt": report.example.prompt, "Chosen": report.example.chosen, "Rejected": report.example.rejected}
+
+
+def abridged(text: str, ends: int) -> tuple[str, str, str]:
+    r"""A span's start, a word on what is left out, and its end. Line ends show, since they are tokens too.
+
+    >>> abridged("ab\n" + "c" * 20, ends=3)
+    ('ab↵\n', ' [… 17 characters …] ', 'ccc')
+    """
+    hidden = len(text) - 2 * ends
+    parts = (text[:ends], f" [… {hidden:,} characters …] ", text[-ends:]) if hidden > ends // 2 else (text, "", "")
+    start, gap, end = (printable(part).replace("\n", "↵\n") for part in parts)
+    return (start, gap, end.removesuffix("\n")) if gap else (start.removesuffix("\n"), gap, end)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def share(part: int, total: int) -> str:
+    """A percentage that says 0% and 100% only where they are exact.
+
+    >>> share(1, 3), share(9999, 10000), share(1, 10000), share(5, 5)
+    ('33.3%', '99.9%', '0.1%', '100%')
+    """
+    return f"{part / total:.0%}" if part in (0, total) else f"{min(max(part / total, 0.001), 0.999):.1%}"
+
+
+def _longer_wins(report: Report) -> str:
+    sizes = report.lengths
+    unequal = sizes.chosen_longer + sizes.rejected_longer
+    if not unequal:
+        return "In every pair, the replies are equally long."
+    return (
+        f"The longer reply wins {share(sizes.chosen_longer, unequal)} of the {counted(unequal, 'pair')} "
+        "whose replies differ in length."
+    )
+
+
+def _where(found: Finding, source: str, most: int) -> str:
+    """For example `line 7, 9, …`, or `line 7 (see 2)` with an earlier pair. Files other than `source` are named."""
+    origins = found.first[:most]
+    brief = all(origin.source == source for origin in origins + found.earlier[:most])
+    name = (lambda origin: str(origin.number)) if brief else str
+    places = [name(origin) for origin in origins]
+    for index, origin in enumerate(found.earlier[:most]):
+        places[index] += f" (see {name(origin)})"
+    listed = (", " if brief else "; ").join(places + ["…"] * (found.count > len(origins)))
+    return f"{origins[0].unit} {listed}" if brief else listed
+
+
+def _place(origin: Origin, source: str) -> str:
+    return f"{origin.unit} {origin.number}" if origin.source == source else str(origin)
