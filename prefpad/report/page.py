@@ -1,5 +1,6 @@
 """A report as one HTML page that needs nothing else: no script, no font, no request."""
 
+import re
 from html import escape
 
 from prefpad.data.records import PLACES_KEPT
@@ -27,7 +28,8 @@ dl { display: grid; grid-template-columns: auto minmax(0, 1fr); gap: 0 14px; mar
 dd { margin: 0 }
 section, .tile { padding: 16px 20px; background: var(--card); border: 1px solid var(--line); border-radius: 10px }
 section, .tiles { margin-top: 14px }
-.tiles { display: grid; grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); gap: 14px }
+.tiles { display: flex; flex-wrap: wrap; gap: 14px }
+.tile { flex: auto }
 .tile b { display: block; color: var(--ink); font-size: 26px; line-height: 1.25 }
 .columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(360px, 100%), 1fr)); gap: 20px 32px }
 .columns > * { min-width: 0 }
@@ -36,6 +38,7 @@ table { width: 100%; border-collapse: collapse; font-size: 14px }
 th, td { padding: 5px 16px 5px 0; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top }
 td:first-child, .number { white-space: nowrap }
 .number { text-align: right }
+code { font: 0.95em ui-monospace, monospace }
 figure { margin: 0 }
 svg { display: block; width: 100%; margin-top: 6px }
 svg text { fill: var(--soft); font-size: 11.5px }
@@ -43,7 +46,7 @@ rect { fill: var(--bar) }
 .grid { stroke: var(--line) }
 .outline { fill: none; stroke: var(--second); stroke-width: 1.75 }
 .rule { stroke: var(--ink); stroke-dasharray: 4 3 }
-.span { display: grid; grid-template-columns: 92px minmax(0, 1fr); gap: 10px; margin-top: 2px; padding: 6px 10px;
+.span { display: grid; grid-template-columns: 72px minmax(0, 1fr); gap: 10px; margin-top: 2px; padding: 6px 10px;
   border-left: 4px solid var(--line); background: var(--page); font-size: 13px }
 .span > b { color: var(--soft) }
 .span small { display: block; font-weight: normal }
@@ -115,8 +118,11 @@ def _max_length(report: Report) -> str:
 
 def _card(section: sections.Section, *figures: str) -> str:
     def row(tag: str, cells: list[str]) -> str:
-        opening = (f'<{tag} class="number">' if index in section.numbers else f"<{tag}>" for index in range(len(cells)))
-        return f"<tr>{''.join(f'{a}{escape(cell)}</{tag}>' for a, cell in zip(opening, cells, strict=True))}</tr>"
+        html = ""
+        for index, cell in enumerate(cells):
+            align = ' class="number"' if index in section.numbers else ""
+            html += f"<{tag}{align}>{_with_code(cell)}</{tag}>"
+        return f"<tr>{html}</tr>"
 
     rows = row("th", section.head) + "".join(row("td", cells) for cells in section.rows)
     table = f'<div class="scroll"><table>{rows}</table></div>' if section.rows else ""
@@ -145,3 +151,7 @@ def _section(section: sections.Section, body: str) -> str:
 
 def _notes(section: sections.Section) -> str:
     return f"<p>{escape(' '.join(section.notes))}</p>" if section.notes else ""
+
+
+def _with_code(words: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(words))

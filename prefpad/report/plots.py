@@ -7,8 +7,8 @@ from prefpad.report.measures import round_step
 from prefpad.report.records import Spread
 
 _WIDTH, _HEIGHT = 440, 190
-_LEFT, _RIGHT, _TOP, _BASE = 46, _WIDTH - 16, 34, _HEIGHT - 22
-_BAR_PITCH, _BAR_ROOM = 42, _WIDTH - 80
+_LEFT, _RIGHT, _TOP, _BASE = 46, _WIDTH - 20, 34, _HEIGHT - 22
+_BAR_PITCH, _BAR_ROOM = 42, _WIDTH - 100
 
 
 def histogram(
@@ -38,14 +38,7 @@ def histogram(
     if outlined:
         steps = "".join(f"V{y(n)}H{x((index + 1) * outlined.bin_width)}" for index, n in enumerate(outlined.bins))
         shapes += [f'<path class="outline" d="M{_LEFT} {_BASE}{steps}V{_BASE}"/>']
-    in_view = sorted((at, name) for name, at in (rules or {}).items() if at <= reach)
-    for level, (at, name) in enumerate(in_view):
-        # The first label stands higher, and so passes over the later rules.
-        top, leftward = 2 + 14 * level, at > reach * 0.6
-        if len(in_view) > 1 and in_view[-1][0] > reach * 0.6:
-            top, leftward = 16 - 14 * level, at > reach * 0.25
-        shapes += [f'<path class="rule" d="M{x(at)} {top}V{_BASE}"/>']
-        shapes += [_text(x(at) + (-5 if leftward else 5), top + 10, f"{name} {at}", "end" if leftward else "start")]
+    shapes += _rules({f"{name} {at}": x(at) for name, at in (rules or {}).items() if at <= reach})
     return _svg(title, _HEIGHT, shapes)
 
 
@@ -56,6 +49,17 @@ def bars(title: str, values: Mapping[str, int]) -> str:
         shapes += [_text(0, top + 12, name), _bar(0, top + 18, width, 16, f"{name}: {value:,}")]
         shapes += [_text(width + 6, top + 30, f"{value:,}")]
     return _svg(title, len(values) * _BAR_PITCH, shapes)
+
+
+def _rules(places: Mapping[str, float]) -> list[str]:
+    """Labels point away from the nearer edge, and one that would cross another rule stands above it."""
+    shapes = []
+    crowded = any(x > _WIDTH * 0.6 for x in places.values())
+    for level, (label, x) in enumerate(sorted(places.items(), key=lambda place: place[1], reverse=crowded)):
+        top, leftward = 2 + 14 * level, crowded and x > _WIDTH * 0.3
+        shapes += [f'<path class="rule" d="M{x} {top}V{_BASE}"/>']
+        shapes += [_text(x - 5, top + 10, label, "end") if leftward else _text(x + 5, top + 10, label)]
+    return shapes
 
 
 def _svg(title: str, height: int, shapes: list[str]) -> str:

@@ -51,7 +51,7 @@ def pairs(report: Report, places: int) -> Section:
     for name, findings in groups.items():
         if findings is not None:
             rows += [
-                [name, f"{found.count:,}", printable(found.reason), printable(_where(found, report.source, places))]
+                [name, f"{found.count:,}", printable(found.reason), printable(_where(found, report, places))]
                 for found in findings
                 if found.count
             ] or [[name, "0", "", ""]]
@@ -76,8 +76,8 @@ def lengths(report: Report) -> Section:
 def max_length(report: Report) -> Section:
     fit, total = report.fit, report.lengths.pairs
     if fit is None or report.settings is None:
-        adds = "lengths in tokens, the pairs that are cut, a suggested max_length, and token slots padded and packed"
-        return Section("With a model", notes=[f"--model NAME adds {adds}. It loads no weights."])
+        adds = "lengths in tokens, cut pairs, a suggested max_length, and slots padded and packed"
+        return Section("With a model", notes=[f"--model NAME adds {adds}."])
     limits = {
         "now": (report.settings.max_length, fit.whole),
         "suggested": (fit.suggested_max_length, fit.whole_at_suggested),
@@ -164,10 +164,12 @@ def _longer_wins(report: Report) -> str:
     )
 
 
-def _where(found: Finding, source: str, most: int) -> str:
+def _where(found: Finding, report: Report, most: int) -> str:
     """For example `line 7, 9, …`, or `line 7 (see 2)` with an earlier pair. Files other than `source` are named."""
+    if found in report.remarks and found.count >= report.lengths.pairs:
+        return "every pair"
     origins = found.first[:most]
-    brief = all(origin.source == source for origin in origins + found.earlier[:most])
+    brief = all(origin.source == report.source for origin in origins + found.earlier[:most])
     name = (lambda origin: str(origin.number)) if brief else str
     places = [name(origin) for origin in origins]
     for index, origin in enumerate(found.earlier[:most]):
