@@ -38,6 +38,7 @@ table { width: 100%; border-collapse: collapse; font-size: 14px }
 th, td { padding: 5px 16px 5px 0; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top }
 td:first-child, .number { white-space: nowrap }
 .number { text-align: right }
+section:first-of-type th:nth-child(-n + 2) { width: 1% }
 code { font: 0.95em ui-monospace, monospace }
 figure { margin: 0 }
 svg { display: block; width: 100%; margin-top: 6px }
@@ -102,7 +103,7 @@ def _lengths(report: Report) -> str:
     return _card(
         sections.lengths(report),
         plots.bars("Pairs, by which reply is longer", longer),
-        plots.histogram("Prompts, by length", sizes.prompt),
+        plots.histogram("Prompts, by length; the last bar takes all longer ones", sizes.prompt),
         plots.histogram("Replies, by length: chosen as bars, rejected as a line", sizes.chosen, sizes.rejected),
     )
 
