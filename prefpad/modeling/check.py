@@ -83,7 +83,7 @@ class SelfCheck:
         self.scorer, self.pairs, self.device, self.everywhere = scorer, pairs, device, everywhere
         self.plan = Plan.of_pairs(pairs, scorer.pad_id)
         self.dtype = compute_dtype(scorer.base, device)
-        with _evaluating(scorer.model):
+        with evaluating(scorer.model):
             self.alone = torch.cat([self._alone(row) for row in range(2 * len(pairs))])
 
     def choose(self, against_packing: str | None = None) -> Verdict:
@@ -130,7 +130,7 @@ class SelfCheck:
 
     def measure(self, layout: Layout) -> Difference:
         self.scorer.use(layout)
-        with _evaluating(self.scorer.model):
+        with evaluating(self.scorer.model):
             scores = self.scorer.run(Work(self.plan), self.device).float().cpu()
         if self.scorer.task == "reward":
             return self._compare(scores[:, 0])
@@ -143,7 +143,7 @@ class SelfCheck:
         plan = Plan.of_pairs(self.pairs, self.scorer.pad_id, left=True)
         arrays = {"input_ids": plan.input_ids, "attention_mask": plan.real, "position_ids": positions(plan.real)}
         inputs = {name: torch.from_numpy(array).long().to(self.device) for name, array in arrays.items()}
-        with _evaluating(self.scorer.model):
+        with evaluating(self.scorer.model):
             logits = self.scorer.model(**inputs, use_cache=False).logits
         if self.scorer.task == "reward":
             return self._compare(logits[:, 0].float().cpu())
@@ -228,7 +228,8 @@ def _tf32_allowed() -> bool:
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: Any) -> Iterator[None]:
+    """No dropout and no gradients; each module gets its mode back."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -33,6 +33,10 @@ class Work:
         self._calls = 0
         self._attention: dict[Any, TreeAttention] = {}
 
+    def rewind(self) -> None:
+        """The next model to be called is the pass's first."""
+        self._calls = 0
+
     def attention(self, device: torch.device, varlen: Callable[..., Any] | None) -> TreeAttention:
         """Built once for the policy and the reference."""
         if (device, varlen) not in self._attention:

@@ -1,0 +1,1 @@
+"""Thin subclasses of TRL's trainers. This is the only part of prefpad that imports TRL."""

@@ -1,0 +1,135 @@
+"""A recipe's command line: TRL's own flags and `--config file.yaml`, turned into a trainer's arguments."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
+from trl import get_dataset as mix_datasets
+from trl import get_peft_config as lora_config
+from trl import get_quantization_config as bnb_config
+
+from prefpad.data import open_source
+from prefpad.encode.prepared import is_prepared
+from prefpad.errors import PrefPadError
+from prefpad.modeling.loading import load_config
+from prefpad.notices import warn
+from prefpad.trainers.config import PrefPadRewardConfig
+
+
+@dataclass
+class DataArguments(ScriptArguments):
+    eval_dataset_name: str | None = field(
+        default=None, metadata={"help": "Evaluation data. By default the test split, or else pairs that are held out."}
+    )
+    columns: str | None = field(
+        default=None, metadata={"help": "Roles for columns with unknown names, as in prompt=question,chosen=good."}
+    )
+
+
+@dataclass
+class Recipe:
+    data: DataArguments
+    config: Any
+    model: ModelConfig
+    mixture: DatasetMixtureConfig
+
+    @classmethod
+    def parse(
+        cls,
+        config_class: type,
+        argv: Sequence[str] | None,
+        *,
+        defaults: dict[str, Any],
+        without_model: dict[str, Any],
+        without_data: dict[str, Any],
+    ) -> "Recipe":
+        """Flags win over the YAML file, and that over the defaults. Two sets of them apply only if a name is missing."""
+        argv = list(sys.argv[1:] if argv is None else argv)
+        parser = TrlParser((DataArguments, config_class, ModelConfig, DatasetMixtureConfig))
+        try:
+            named = _named(argv)
+            parser.set_defaults_with_config(**defaults)
+            if not named.get("model_name_or_path"):
+                parser.set_defaults_with_config(**without_model)
+            if not named.get("dataset_name") and not named.get("datasets"):
+                parser.set_defaults_with_config(**without_data)
+            return cls(*parser.parse_args_and_config(_with_plain_config_flag(argv)))
+        except PrefPadError:
+            raise
+        except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+            raise PrefPadError(f"The settings cannot be used: {str(error).rstrip('.')}. See --help.") from error
+
+    def datasets(self) -> tuple[Any, Any]:
+        """The training data, and the evaluation data if there is any."""
+        data = self.data
+        train: Any = data.dataset_name
+        if self.mixture.datasets:
+            if train:
+                warn("`dataset_name` is ignored, because `datasets` is given.")
+            try:
+                train = mix_datasets(self.mixture)
+            except (OSError, ValueError) as error:
+                raise PrefPadError(f"Cannot load `datasets`: {error}") from error
+
+        def opened(source: Any, split: str | None, config: str | None = data.dataset_config) -> Any:
+            if is_prepared(source):
+                return source
+            return open_source(
+                source, split=split, config=config, columns=data.columns, streaming=data.dataset_streaming
+            )
+
+        training = opened(train, None if data.dataset_train_split == "train" else data.dataset_train_split)
+        if data.eval_dataset_name:
+            return training, opened(data.eval_dataset_name, None, None)
+        if data.dataset_test_split in getattr(training, "splits", ()) or data.dataset_test_split != "test":
+            return training, opened(train, data.dataset_test_split)
+        return training, None
+
+    def model_arguments(self) -> dict[str, Any]:
+        """The trainer's `model`, `peft_config` and `quantization_config`. It also sets `model_init_kwargs`."""
+        model, config = self.model, self.config
+        loading = {
+            "revision": model.model_revision,
+            "attn_implementation": model.attn_implementation,
+            "dtype": model.dtype,
+        }
+        config.model_init_kwargs = {k: v for k, v in loading.items() if v is not None} | (
+            config.model_init_kwargs or {}
+        )
+        if isinstance(config, PrefPadRewardConfig):
+            model.lora_task_type = "SEQ_CLS"
+        elif model.use_peft:
+            options = {"revision": model.model_revision, "trust_remote_code": config.trust_remote_code}
+            if load_config(model.model_name_or_path, **options).is_encoder_decoder:
+                model.lora_task_type = "SEQ_2_SEQ_LM"
+        if self.data.ignore_bias_buffers:
+            warn(
+                "`ignore_bias_buffers` is ignored. To keep DDP from syncing buffers, set `ddp_broadcast_buffers` to false."
+            )
+        return {
+            "model": model.model_name_or_path,
+            "peft_config": lora_config(model),
+            "quantization_config": bnb_config(model),
+        }
+
+
+def _named(argv: list[str]) -> dict[str, Any]:
+    """The model and data that the flags or the YAML file name, read ahead of the full parse."""
+    peek = argparse.ArgumentParser(add_help=False)
+    for flag in ("--config", "--model_name_or_path", "--dataset_name"):
+        peek.add_argument(*dict.fromkeys([flag, flag.replace("_", "-")]))
+    flags = {name: value for name, value in vars(peek.parse_known_args(argv)[0]).items() if value}
+    if "config" not in flags:
+        return flags
+    with open(flags["config"], encoding="utf-8-sig") as file:
+        stored = yaml.safe_load(file)
+    return {**stored, **flags} if isinstance(stored, dict) else flags
+
+
+def _with_plain_config_flag(argv: list[str]) -> list[str]:
+    """TRL's parser finds `--config FILE`, but not `--config=FILE`."""
+    return [part for item in argv for part in (item.split("=", 1) if item.startswith("--config=") else [item])]

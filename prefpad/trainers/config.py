@@ -1,0 +1,96 @@
+"""TRL's configs, with prefpad's settings added. The trainers also take a plain `DPOConfig` or `RewardConfig`."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
+from trl import DPOConfig, RewardConfig
+
+from prefpad.encode.limits import settings_from_config
+from prefpad.encode.settings import require_int
+from prefpad.notices import say
+
+
+def _setting(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class Options:
+    """The settings that both trainers add to TRL's."""
+
+    packing: bool = _setting(True, "Run each batch as one row with no padding, and each shared prefix once.")
+    self_check: bool = _setting(True, "Stop if even a padded batch scores differently from its sequences alone.")
+    max_prompt_length: int | None = _setting(None, "The least that a long prompt keeps; half of max_length if unset.")
+    overlong: str = _setting("truncate", "What to do with a pair over max_length: truncate, drop or error.")
+    chat_template: str | None = _setting(None, "Jinja text, or a file of it, in place of the tokenizer's template.")
+    system_prompt: str | None = _setting(None, "A system message for pairs that have none.")
+    as_chat: bool = _setting(False, "Turn plain pairs into user and assistant messages.")
+    strict: bool = _setting(False, "Stop at the first row that would be skipped.")
+    validation_pairs: int = _setting(0, "With no eval_dataset, hold out this many pairs, or a fifth if that is fewer.")
+    group_by_prompt: bool = _setting(False, "Keep a prompt's pairs in one batch, so that they share its computation.")
+    max_batch_tokens: int | str | None = _setting(
+        None, "Compute a batch with more token slots than this in several passes. 'auto' derives it from free memory."
+    )
+    pad_vocab_to_multiple_of: int | None = _setting(None, "Round the embedding and the head up to this many rows.")
+
+    @classmethod
+    def of(cls, args: Any) -> "Options":
+        options = Options(**{f.name: getattr(args, f.name) for f in fields(Options) if hasattr(args, f.name)})
+        if isinstance(options.max_batch_tokens, str) and options.max_batch_tokens.isdigit():
+            options.max_batch_tokens = int(options.max_batch_tokens)
+        if options.max_batch_tokens != "auto":
+            require_int("max_batch_tokens", options.max_batch_tokens, 1)
+        require_int("validation_pairs", options.validation_pairs, 0)
+        require_int("pad_vocab_to_multiple_of", options.pad_vocab_to_multiple_of, 1)
+        settings_from_config(args, None, "dpo")
+        return options
+
+
+@dataclass
+class PrefPadDPOConfig(Options, DPOConfig):
+    """A `trl.DPOConfig` with prefpad's settings, whose defaults also work on a machine with no GPU."""
+
+    def __post_init__(self) -> None:
+        _suit_hardware(self)
+        super().__post_init__()
+        Options.of(self)
+
+
+@dataclass
+class PrefPadRewardConfig(Options, RewardConfig):
+    """A `trl.RewardConfig` with prefpad's settings, whose defaults also work on a machine with no GPU."""
+
+    margin_from_scores: bool = _setting(False, "Use score_chosen - score_rejected as each pair's margin.")
+
+    def __post_init__(self) -> None:
+        _suit_hardware(self)
+        super().__post_init__()
+        Options.of(self)
+
+
+def has_accelerator() -> bool:
+    return torch.accelerator.is_available() or is_torch_xla_available()
+
+
+def has_fast_bf16(use_cpu: bool = False) -> bool:
+    """Without hardware support, bf16 is emulated, and slower than fp32."""
+    if use_cpu or not has_accelerator():
+        capabilities = torch.cpu.get_capabilities()
+        return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return is_torch_bf16_gpu_available() or is_torch_xla_available()
+
+
+def _suit_hardware(config: Any) -> None:
+    """TRL's default of bf16 is refused on a CPU, and several CPU ranks only find each other with `use_cpu`."""
+    if not config.use_cpu and not has_accelerator():
+        config.use_cpu = True
+        say("No GPU was found, so training runs on the CPU.")
+    if config.use_cpu:
+        config.dataloader_pin_memory = False
+    if config.bf16 is None and not config.fp16 and not has_fast_bf16(config.use_cpu):
+        config.bf16 = False
+        say("This device has no fast bf16, so training runs in fp32.")

@@ -1,0 +1,118 @@
+"""FSDP settings that would fail late or silently not shard: mended or refused before the model loads."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from prefpad.errors import PrefPadError
+from prefpad.notices import say, warn
+
+_MIXED = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class FsdpSettings:
+    """They come from the trainer's `fsdp_config`, or else from the variables that `accelerate launch` sets."""
+
+    def __init__(self, args: Any) -> None:
+        self.given = args.fsdp_plugin_args
+        self.wanted = self.given is not None or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+    def get(self, name: str, default: str = "") -> str:
+        value = (self.given or {}).get(name, os.environ.get(_variable(name), default))
+        return {"1": "true", "0": "false"}.get(str(value), str(value).lower()) if name != "fsdp_version" else str(value)
+
+    def set(self, name: str, value: str | bool) -> None:
+        os.environ[_variable(name)] = str(value)
+        if self.given is not None:
+            self.given[name] = value
+
+
+def mend_fsdp(args: Any, *, peft: bool, quantized: bool, needs_whole_weights: bool) -> None:
+    fsdp = FsdpSettings(args)
+    if not fsdp.wanted:
+        return
+    if fsdp.get("fsdp_version", "1") == "1":
+        if peft or quantized:
+            raise PrefPadError(
+                "FSDP1 loses a PEFT adapter when a run resumes. Set `fsdp_version: 2` in the accelerate config (the "
+                "launcher's default is 1), or start from accelerate_configs/fsdp_qlora.yaml."
+            )
+        warn("prefpad is tested with FSDP2 alone. Set `fsdp_version: 2` in the accelerate config.")
+    if fsdp.get("auto_wrap_policy", "no_wrap") == "no_wrap":
+        fsdp.set("auto_wrap_policy", "TRANSFORMER_BASED_WRAP")
+        say("FSDP wraps each transformer layer; with no wrapping, every rank would gather the whole model at once.")
+    if peft and fsdp.get("state_dict_type") != "full_state_dict":
+        fsdp.set("state_dict_type", "FULL_STATE_DICT")
+        say("FSDP saves a full state dict, which holds only the adapter, so that plain peft can load it.")
+    if fsdp.get("cpu_ram_efficient_loading") == "true" and (quantized or needs_whole_weights):
+        fsdp.set("cpu_ram_efficient_loading", False)
+        say("`fsdp_cpu_ram_efficient_loading` is off: quantizing and reference models need real weights on each rank.")
+    if fsdp.get("activation_checkpointing") == "true" and args.activation_checkpointing:
+        args.activation_checkpointing = args.gradient_checkpointing = False
+        say("FSDP checkpoints activations, so the trainer's own activation checkpointing is off.")
+
+
+def shardable_quantization(args: Any, config: Any, dtype: Any) -> tuple[Any, Any]:
+    """The quantization config and the dtype to load with, so that FSDP can shard the 4-bit weights."""
+    if config is None or not FsdpSettings(args).wanted:
+        return config, dtype
+    if not getattr(config, "load_in_4bit", False):
+        raise PrefPadError(
+            "FSDP can shard 4-bit bitsandbytes weights, but no other quantized ones. Use 4 bits, or DDP."
+        )
+    named = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    training = _MIXED.get(args.mixed_precision) or named or torch.float32
+    storage = config.bnb_4bit_quant_storage
+    if storage.is_floating_point and storage != training:
+        raise PrefPadError(
+            f"`bnb_4bit_quant_storage` is {storage}, but training runs in {training}, and FSDP would corrupt the packed "
+            "weights by casting them. Leave `bnb_4bit_quant_storage` unset."
+        )
+    if {storage, named, config.bnb_4bit_compute_dtype} != {training}:
+        say(f"The model's dtype, 4-bit storage and 4-bit compute are all {training}, so that FSDP can shard them.")
+    config = copy.copy(config)
+    config.bnb_4bit_quant_storage = config.bnb_4bit_compute_dtype = training
+    return config, training
+
+
+def check_shardable(args: Any, model: Any) -> None:
+    """For a model that came already quantized."""
+    if not FsdpSettings(args).wanted:
+        return
+    training = _MIXED.get(args.mixed_precision, model.dtype)
+    for parameter in model.parameters():
+        if type(parameter).__name__ in ("Params4bit", "Int8Params") and parameter.dtype != training:
+            raise PrefPadError(
+                f"The model's quantized weights are stored as {parameter.dtype}, which FSDP cannot shard while training "
+                f"in {training}. Load it in 4 bits with `bnb_4bit_quant_storage={training}`, or give the trainer an "
+                "unquantized model's name and a `quantization_config`."
+            )
+
+
+def finish_fsdp(trainer: Any) -> None:
+    """Once accelerate has made up its mind: say if nothing will be sharded, and name the layers to wrap."""
+    if not trainer.is_fsdp_enabled:
+        if FsdpSettings(trainer.args).wanted:
+            processes = trainer.accelerator.num_processes
+            how = f"as plain DDP, with the whole model on each of {processes} ranks" if processes > 1 else "unsharded"
+            warn(f"FSDP was asked for, but accelerate uses it only on several GPUs. This run trains {how}.")
+        return
+    plugin, model = trainer.accelerator.state.fsdp_plugin, trainer.model
+    present = {type(module).__name__ for module in model.modules()}
+    if missing := set(plugin.transformer_cls_names_to_wrap or ()) - present:
+        raise PrefPadError(
+            f"FSDP is set to wrap {', '.join(sorted(missing))}, which this model does not have. Remove "
+            "`fsdp_transformer_layer_cls_to_wrap` from the accelerate config, and it is derived from the model."
+        )
+    if not plugin.transformer_cls_names_to_wrap and not present & set(getattr(model, "_no_split_modules", None) or ()):
+        layers = {type(module).__name__ for module in model.modules() if isinstance(module, GradientCheckpointingLayer)}
+        if not layers:
+            raise PrefPadError("This model names no layers for FSDP. Set `fsdp_transformer_layer_cls_to_wrap`.")
+        plugin.transformer_cls_names_to_wrap = sorted(layers)
+
+
+def _variable(name: str) -> str:
+    return "FSDP_" + name.removeprefix("fsdp_").upper()

@@ -1,0 +1,68 @@
+"""The same model and data in stock TRL's trainer and in ours."""
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
+
+from prefpad import PrefPadDPOConfig, PrefPadDPOTrainer, PrefPadRewardConfig, PrefPadRewardTrainer
+from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
+
+CLASSES = {
+    ("dpo", True): (DPOTrainer, DPOConfig),
+    ("dpo", False): (PrefPadDPOTrainer, PrefPadDPOConfig),
+    ("reward", True): (RewardTrainer, RewardConfig),
+    ("reward", False): (PrefPadRewardTrainer, PrefPadRewardConfig),
+}
+QUIET = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+DEFAULTS = {"per_device_train_batch_size": 6, "learning_rate": 1e-3, "logging_steps": 1, "save_strategy": "no"}
+
+
+def lora(task="dpo", **options):
+    """The adapter starts away from zero, so that the policy differs from its reference at the first step."""
+    kind = {"dpo": "CAUSAL_LM", "reward": "SEQ_CLS"}[task]
+    return LoraConfig(
+        **{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, "task_type": kind, **options}
+    )
+
+
+def build(folder, task="dpo", *, stock=False, family="llama", rows=None, with_=None, **settings):
+    """`with_` holds arguments for the trainer, and `settings` those for its config."""
+    trainer, config = CLASSES[task, stock]
+    given = dict(with_ or {})
+    if "model" not in given:
+        given["model"] = tiny_model(family, task)
+        if task == "dpo" and "peft_config" not in given:
+            given.setdefault("ref_model", tiny_model(family, seed=1))
+    given.setdefault("processing_class", tiny_tokenizer())
+    given.setdefault("train_dataset", Dataset.from_list(rows or text_pairs(6)))
+    return trainer(args=config(str(folder), **{**QUIET, **DEFAULTS, **settings}), **given)
+
+
+def one_step(trainer, batch=None):
+    """The loss, gradients and metrics of the first batch."""
+    if trainer.args.activation_checkpointing:
+        trainer.model.activation_checkpointing_enable(trainer.args.activation_checkpointing_kwargs)
+    trainer.current_gradient_accumulation_steps = 1
+    loss = trainer.training_step(trainer.model, batch or next(iter(trainer.get_train_dataloader())))
+    gradients = {name: p.grad.clone() for name, p in trainer.model.named_parameters() if p.grad is not None}
+    return loss.item(), gradients, {key: values[-1] for key, values in trainer._metrics["train"].items()}
+
+
+def assert_same_step(ours, theirs, tolerance=2e-5):
+    (loss, gradients, metrics), (stock_loss, stock_gradients, stock_metrics) = ours, theirs
+    assert loss == pytest.approx(stock_loss, rel=tolerance)
+    assert metrics == pytest.approx(stock_metrics, rel=tolerance, abs=tolerance)
+    assert_same_gradients(gradients, stock_gradients, tolerance)
+
+
+def assert_same_gradients(gradients, expected, tolerance=2e-5):
+    assert gradients.keys() == expected.keys()
+    got, want = (torch.cat([found[name].flatten() for name in expected]).float() for found in (gradients, expected))
+    assert want.norm() > 0
+    assert (got - want).norm() <= tolerance * want.norm()
+
+
+def logged(trainer, key="loss"):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
