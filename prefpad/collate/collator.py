@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,19 @@ import torch
 
 from prefpad.collate.pad import pad_pairs, positions
 from prefpad.data import pair_from_row
-from prefpad.data.records import Origin
-from prefpad.encode.encoder import Encoder
-from prefpad.encode.limits import settings_from_config, vocabulary_size
+from prefpad.data.records import Ledger, Origin
+from prefpad.encode.backend import id_limit
+from prefpad.encode.encoder import WITHOUT_TEMPLATE, Encoder
+from prefpad.encode.limits import position_limit, settings_from_config, vocabulary_size
 from prefpad.encode.settings import EncodeSettings, Frame, require_int
 from prefpad.encode.table import origin_of
 from prefpad.encode.tokens import TokenPair, check_ids, from_token_row, has_ids
-from prefpad.encode.truncate import truncate
+from prefpad.encode.truncate import overlong_error, truncate
 from prefpad.errors import PrefPadError, PrefPadWarning
+from prefpad.notices import printable
 
 _NUMBERS = {"dpo": ("ref_chosen_logps", "ref_rejected_logps"), "reward": ("margin",)}
+_TOPICS = ("side", "mode", "drop", "cut", "equal", "reference", "start", "pad", "eos", "margin", "text")
 
 
 class PrefPadCollator:
@@ -70,10 +74,10 @@ class PrefPadCollator:
         require_int("vocab_size", vocab_size, 1)
         if padding_side not in ("right", "left"):
             raise PrefPadError(f'`padding_side` is {padding_side!r}; expected "right" or "left".')
-        if task is not None and task not in _NUMBERS:
+        if task not in (None, *_NUMBERS):
             raise PrefPadError(f'`task` is {task!r}; expected "dpo", "reward" or None.')
         if tokenizer is not None:
-            vocab_size = vocab_size or len(tokenizer)
+            vocab_size = vocab_size or id_limit(tokenizer)
             pad_token_id = _own_pad_id(tokenizer) if pad_token_id is None else pad_token_id
         if pad_token_id is None:
             raise PrefPadError("There is no pad id. Pass `pad_token_id=`, or a tokenizer with a pad or an EOS token.")
@@ -88,7 +92,10 @@ class PrefPadCollator:
         self.pad_to_multiple_of = pad_to_multiple_of
         self.vocab_size = vocab_size
         self.task = task
-        self._warned: set[str] = set()
+        self._positions: int | None = None
+        self._warned = torch.zeros(len(_TOPICS), dtype=torch.bool)
+        with suppress(RuntimeError):  # DataLoader workers share these flags, where the system has shared memory
+            self._warned.share_memory_()
         self._use(EncodeSettings(max_length, max_prompt_length))
         if padding_side == "left" and self._frame.encoder:
             self.padding_side = "right"
@@ -100,18 +107,26 @@ class PrefPadCollator:
 
         With `model`, ids are checked against its embeddings, and `max_length` against its positions.
         """
+        if not hasattr(args, "max_length"):
+            raise PrefPadError(f"`args` is a {type(args).__name__}; expected a `DPOConfig` or a `RewardConfig`.")
+        if isinstance(model, str):
+            raise PrefPadError(f"`model` is the name {model!r}; pass the loaded model, or leave it out.")
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         task = "reward" if hasattr(args, "center_rewards_coefficient") else "dpo"
         settings = settings_from_config(args, getattr(model, "config", None), task)
         multiple = getattr(args, "pad_to_multiple_of", None)
         pad_token = getattr(args, "pad_token", None)
+        if pad_token and pad_token not in tokenizer.get_vocab():
+            raise PrefPadError(f"`pad_token` is {pad_token!r}, which the tokenizer lacks. Choose one of its tokens.")
         collator = cls(
             tokenizer,
-            pad_token_id=tokenizer.get_vocab().get(pad_token) if pad_token else None,
+            pad_token_id=tokenizer.convert_tokens_to_ids(pad_token) if pad_token else None,
             pad_to_multiple_of=128 if multiple == "auto" else multiple,  # left as "auto" only where TRL picks 128
             vocab_size=None if model is None else vocabulary_size(model),
             task=task,
         )
         collator._use(settings)
+        collator._positions = None if model is None else position_limit(model.config)
         if getattr(args, "truncation_mode", None) == "keep_end":
             collator._warn("mode", "`truncation_mode` is ignored: prompts lose their start, then replies their end.")
         return collator
@@ -121,17 +136,23 @@ class PrefPadCollator:
         return self._settings.max_length
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-        if isinstance(rows, Mapping) or not len(rows):
-            problem = "a single mapping" if isinstance(rows, Mapping) else "empty"
+        if isinstance(rows, Mapping) or not hasattr(rows, "__len__") or not len(rows):
+            problem = "empty" if isinstance(rows, Sequence) else f"a {type(rows).__name__}"
             raise PrefPadError(f"The batch is {problem}; expected a list with one mapping for each pair.")
-        pairs = [self._read(row, origin_of(row, Origin("the batch", index, "row"))) for index, row in enumerate(rows)]
+        for index, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise PrefPadError(
+                    f"Row {index} of the batch is a {type(row).__name__}; expected a mapping with a pair's columns."
+                )
         task = self.task or self._task_of(rows)
+        pairs = [self._read(row, origin_of(row, Origin("the batch", i, "row")), task) for i, row in enumerate(rows)]
         for pair in pairs:
             if task == "dpo" and not len(pair.prompt):
                 self._give_context(pair)
             if not len(pair.prompt) + min(len(pair.chosen), len(pair.rejected)):
                 raise PrefPadError(f"{pair.origin}: a sequence has no tokens. Remove the row.")
-        padded = pad_pairs(pairs, self.pad_token_id, left=self.padding_side == "left", multiple=self.pad_to_multiple_of)
+        left = self.padding_side == "left"
+        padded = pad_pairs(pairs, self.pad_token_id, left=left, multiple=self.pad_to_multiple_of, limit=self._positions)
         # Read as unsigned, a negative id is huge, so one pass finds both faults.
         if padded.input_ids.view(np.uint64).max() >= (self.vocab_size or 2**63):
             for pair in pairs:
@@ -142,11 +163,12 @@ class PrefPadCollator:
             batch["completion_mask"] = padded.completion_mask
         else:
             self._check_reward_position(pairs)
-        if self.padding_side == "left":
+        if left:
             batch["position_ids"] = positions(padded.attention_mask)
-        for key in _NUMBERS[task]:
-            if any(key in pair.numbers for pair in pairs):
-                batch[key] = _column(pairs, key)
+        if any(key in pair.numbers for pair in pairs for key in _NUMBERS[task]):
+            batch.update({key: _column(pairs, key) for key in _NUMBERS[task]})
+        if self.task is None and task == "dpo" and "margin" in pairs[0].numbers:
+            self._warn("margin", '"margin" is left out, as rows with "prompt_ids" are for DPO. See `task="reward"`.')
         return {key: torch.from_numpy(array) for key, array in batch.items()}
 
     def _use(self, settings: EncodeSettings) -> None:
@@ -154,25 +176,31 @@ class PrefPadCollator:
         self._encoder = None if self.tokenizer is None else Encoder(self.tokenizer, settings)
         self._frame = Frame() if self._encoder is None else self._encoder.frame
 
-    def _read(self, row: Mapping[str, Any], origin: Origin) -> TokenPair:
-        if not isinstance(row, Mapping):
-            raise PrefPadError(f"{origin} is a {type(row).__name__}; expected a mapping with a pair's columns.")
+    def _read(self, row: Mapping[str, Any], origin: Origin, task: str) -> TokenPair:
+        start = task == "dpo" and self._frame.start is not None
         if has_ids(row) or has_ids(row, "rejected") or has_ids(row, "prompt"):
             whole = from_token_row(row, origin)
-            pair = truncate(whole, self._settings, self._frame)
+            pair = truncate(whole, self._settings, self._frame, start=start)
         elif self._encoder is None:
             raise PrefPadError(
                 f'{origin}: "chosen_ids" and "rejected_ids" are missing; the row has {list(row)}. Give token ids, '
                 "or give the collator a tokenizer for rows of text."
             )
         else:
-            encoded = self._encoder.encode_one(pair_from_row(row, origin))
+            values = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()}
+            encoded = self._encoder.encode_one(pair_from_row(values, origin), remarks := Ledger(), start=start)
             whole, pair = encoded.whole, encoded.fitted
+            if notes := [reason for reason in remarks.counts if reason != WITHOUT_TEMPLATE]:
+                self._warn("text", f"{origin}, and any rows like it: {'; '.join(notes)}.")
         if pair is not whole:
             self._report_cut(whole, pair)
         return pair
 
     def _report_cut(self, whole: TokenPair, pair: TokenPair) -> None:
+        if self._settings.overlong == "error":
+            raise overlong_error(whole, self._settings)
+        if self._settings.overlong == "drop":
+            self._warn("drop", '`overlong="drop"` is ignored: a collator cannot drop rows. prefpad\'s trainers can.')
         self._warn(
             "cut",
             f"{pair.origin}: {whole.length} tokens were cut to `max_length` ({self.max_length}). Later cuts are not "
@@ -223,9 +251,9 @@ class PrefPadCollator:
             )
 
     def _warn(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, PrefPadWarning, stacklevel=3)
+        if not self._warned[index := _TOPICS.index(topic)]:
+            self._warned[index] = True
+            warnings.warn(printable(message), PrefPadWarning, stacklevel=3)
 
 
 def _own_pad_id(tokenizer: Any) -> int | None:
@@ -235,5 +263,5 @@ def _own_pad_id(tokenizer: Any) -> int | None:
 def _column(pairs: list[TokenPair], key: str) -> np.ndarray:
     for pair in pairs:
         if key not in pair.numbers:
-            raise PrefPadError(f'{pair.origin}: "{key}" is missing, but other rows have it. Give it to all, or none.')
+            raise PrefPadError(f'{pair.origin}: "{key}" is missing. Give it to every row, or to none.')
     return np.array([pair.numbers[key] for pair in pairs], dtype=np.float32)

@@ -25,8 +25,16 @@ def round_up(length: int, multiple: int | None) -> int:
     return -(-length // multiple) * multiple if multiple else length
 
 
-def pad_pairs(pairs: Sequence[TokenPair], pad_id: int, *, left: bool = False, multiple: int | None = None) -> Padded:
-    """
+def pad_pairs(
+    pairs: Sequence[TokenPair],
+    pad_id: int,
+    *,
+    left: bool = False,
+    multiple: int | None = None,
+    limit: int | None = None,
+) -> Padded:
+    """The width is the longest sequence, rounded up to `multiple` but not past `limit`.
+
     >>> pair = TokenPair(np.array([5, 6]), np.array([7, 8]), np.array([9]), None, {})
     >>> padded = pad_pairs([pair], pad_id=0, left=True)
     >>> padded.input_ids
@@ -36,7 +44,9 @@ def pad_pairs(pairs: Sequence[TokenPair], pad_id: int, *, left: bool = False, mu
     array([[0, 0, 1, 1],
            [0, 0, 0, 1]])
     """
-    shape = (2 * len(pairs), round_up(max(pair.length for pair in pairs), multiple))
+    longest = max(pair.length for pair in pairs)
+    width = round_up(longest, multiple)
+    shape = (2 * len(pairs), width if limit is None else max(longest, min(width, limit)))
     ids, real, scored = np.full(shape, pad_id, dtype=np.int64), np.zeros(shape, np.int64), np.zeros(shape, np.int64)
     for index, pair in enumerate(pairs):
         sides = ((index, pair.chosen, pair.chosen_scored), (index + len(pairs), pair.rejected, pair.rejected_scored))
@@ -48,6 +58,8 @@ def pad_pairs(pairs: Sequence[TokenPair], pad_id: int, *, left: bool = False, mu
             ids[row, boundary:end] = reply
             real[row, start:end] = 1
             scored[row, boundary:end] = 1 if mask is None else mask
+            if start == boundary < end:  # Nothing precedes this token but, on the left, padding.
+                scored[row, start] = 0
     return Padded(ids, real, scored)
 
 

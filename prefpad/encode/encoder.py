@@ -5,6 +5,7 @@ Prompt and reply are tokenized joined, as the model meets them, and split where 
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -12,24 +13,30 @@ from typing import Any
 import numpy as np
 
 from prefpad.data import transcript_turns
-from prefpad.data.records import Ledger, Message, Pair, Tally
+from prefpad.data.records import Ledger, Message, Pair, Tally, Text
 from prefpad.encode.render import Rendered, Renderer, TemplateRefusedError, message_text, plain_form
 from prefpad.encode.settings import EncodeSettings, Frame
 from prefpad.encode.tokens import NUMBER_COLUMNS, TokenPair, shared_length
-from prefpad.encode.truncate import fits, prompt_room, truncate
+from prefpad.encode.truncate import fits, overlong_error, prompt_room, truncate
 from prefpad.errors import PrefPadError
 
+_SYSTEM_ROLES = ("system", "developer")
 _BATCH = 256
+WITHOUT_TEMPLATE = "in plain text, so without the chat template; `as_chat` applies it"
 
 
 @dataclass
 class Account:
-    """What became of a source's rows: `kept` pairs, those skipped (in `tally`), those cut, and other remarks."""
+    """What became of a source's rows: `kept` pairs, those skipped (in `tally`), those cut, and other remarks.
+
+    `asked_for` holds the reasons for skipping that a setting asked for, which `strict` lets pass.
+    """
 
     tally: Tally = field(default_factory=Tally)
     kept: int = 0
     cut: Ledger = field(default_factory=Ledger)
     remarks: Ledger = field(default_factory=Ledger)
+    asked_for: set[str] = field(default_factory=set)
 
     def describe(self, name: str) -> str:
         parts = [f"{name}: {self.tally.rows} rows ({self.tally.layout}) gave {self.kept} pairs."]
@@ -68,48 +75,55 @@ class Encoder:
                 elif fitted := self.admit(tokens, account, pair):
                     yield Encoded(tokens, fitted)
 
-    def encode_one(self, pair: Pair) -> Encoded:
-        """Encode a pair that must not be dropped."""
-        pair = self._with_settings(pair, Ledger())
+    def encode_one(self, pair: Pair, remarks: Ledger | None = None, *, start: bool = True) -> Encoded:
+        """Encode a pair that must not be dropped. `start` is as for `truncate`."""
+        pair = self._with_settings(pair, remarks or Ledger())
         (tokens,) = self._tokenize([pair])
         if isinstance(tokens, TemplateRefusedError):
-            raise PrefPadError(f"{pair.origin}: {tokens}. Mend the row, or give another chat template.")
-        return Encoded(tokens, self._fit(tokens, pair))
+            raise PrefPadError(f"{pair.origin}: {tokens}. Mend the row, or remove it.")
+        return Encoded(tokens, self._fit(tokens, pair, start=start))
 
     def admit(self, tokens: TokenPair, account: Account, pair: Pair | None = None) -> TokenPair | None:
         """Apply the policy for long pairs. Returns None for a pair that is skipped."""
         origin, limit = tokens.origin, self.settings.max_length
-        if not len(tokens.chosen) or not len(tokens.rejected):
+        if not _both_scored(tokens):
             account.tally.skip("a reply has no tokens", origin)
             return None
         fitted = tokens
         if not fits(tokens, self.settings):
             if self.settings.overlong == "error":
-                raise PrefPadError(
-                    f"{origin}: the pair has {tokens.length} tokens, and `max_length` is {limit}. Raise `max_length`, "
-                    'or set `overlong` to "truncate" or "drop".'
-                )
+                raise overlong_error(tokens, self.settings)
             if self.settings.overlong == "drop":
-                account.tally.skipped.add(f"longer than {limit} tokens", origin)  # asked for, so fine under `strict`
+                account.asked_for.add(reason := f"longer than {limit} tokens")
+                account.tally.skipped.add(reason, origin)
                 return None
             fitted = self._fit(tokens, pair)
-            if fitted.sides_equal:
-                account.tally.skip(f"the replies differ only beyond {limit} tokens", origin)
+            if fitted.sides_equal or not _both_scored(fitted):
+                what = "the replies differ" if fitted.sides_equal else "the assistant speaks"
+                account.tally.skip(f"{what} only beyond {limit} tokens", origin)
                 return None
             prompt_cut = len(fitted.prompt) < len(tokens.prompt)
             reply_cut = len(fitted.chosen) + len(fitted.rejected) < len(tokens.chosen) + len(tokens.rejected)
             part = "prompt and reply" if prompt_cut and reply_cut else "prompt" if prompt_cut else "reply"
             account.cut.add(f"in the {part}, to fit {limit} tokens", origin)
+            if any(name.startswith("ref_") for name in tokens.numbers):
+                account.remarks.add("without their reference log-probs, which describe them uncut", origin)
         account.kept += 1
         return fitted
 
     def _with_settings(self, pair: Pair, remarks: Ledger) -> Pair:
-        """Apply `as_chat` and `system_prompt`."""
+        """Apply `as_chat` and `system_prompt`, and remark on whatever is not applied."""
         system = self.settings.system_prompt
         if isinstance(pair.prompt, str):
+            if self.renderer.is_rendered(pair.prompt or str(pair.chosen)):
+                if system or self.settings.as_chat:
+                    remarks.add("already rendered by a template, so without `system_prompt` or `as_chat`", pair.origin)
+                return pair
             if not self.settings.as_chat:
                 if self.renderer.templated:
-                    remarks.add("in plain text, so without the chat template; `as_chat` applies it", pair.origin)
+                    remarks.add(WITHOUT_TEMPLATE, pair.origin)
+                if pair.tools:
+                    remarks.add("in plain text, so without their `tools`", pair.origin)
                 return replace(pair, prompt=f"{system}\n\n{pair.prompt}") if system else pair
             turns = transcript_turns(pair.prompt) or [{"role": "user", "content": pair.prompt.strip()}]
             chosen, rejected = (
@@ -118,8 +132,11 @@ class Encoder:
             pair = replace(pair, prompt=turns, chosen=chosen, rejected=rejected)
         messages = _messages(pair.prompt)
         if not self.renderer.templated:
-            remarks.add("in the plain `User: … Assistant: …` form, for want of a chat template", pair.origin)
-        if system and messages and messages[0]["role"] == "system":
+            cause = "as the model is an encoder-decoder" if self.settings.seq2seq else "for want of a chat template"
+            remarks.add(f"in the plain `User: … Assistant: …` form, {cause}", pair.origin)
+        if pair.tools and not self.renderer.shows_tools:
+            remarks.add("without their `tools`, which the chat template does not use", pair.origin)
+        if system and messages and messages[0]["role"] in _SYSTEM_ROLES:
             remarks.add("kept their own system message in place of `system_prompt`", pair.origin)
         elif system:
             pair = replace(pair, prompt=[{"role": "system", "content": system}, *messages])
@@ -144,15 +161,22 @@ class Encoder:
 
     def _texts(self, pair: Pair) -> list[Rendered]:
         """The prompt and the two sides. For a decoder, each side starts with the prompt."""
-        if self.settings.seq2seq:
-            parts = [pair.prompt, pair.chosen, pair.rejected]
-            if not isinstance(pair.prompt, str):
-                replies = ("\n\n".join(map(message_text, _messages(reply))) for reply in parts[1:])
-                parts = [plain_form(pair.prompt, pair.tools, closed=False), *replies]
-            return [self.renderer.render(part, pair, closed=True) for part in parts]
         prompt: Any = pair.prompt
-        sides = [self.renderer.render(prompt + reply, pair, closed=True) for reply in (pair.chosen, pair.rejected)]
-        return [self.renderer.render(prompt, pair, closed=False), *sides]
+        sides: list[Any] = [pair.chosen, pair.rejected]
+        if not self.settings.seq2seq:
+            sides = [prompt + reply for reply in sides]
+        elif not isinstance(prompt, str):
+            sides = ["\n\n".join(map(message_text, reply)) for reply in sides]
+        return [self._prompt_text(prompt, pair), *(self.renderer.render(side, pair, closed=True) for side in sides)]
+
+    def _prompt_text(self, prompt: Text, pair: Pair) -> Rendered:
+        """An encoder-decoder's prompt is a whole input; a decoder's waits for the reply."""
+        if self.settings.seq2seq and not isinstance(prompt, str):
+            prompt = plain_form(prompt, pair.tools, closed=False)
+        return self.renderer.render(prompt, pair, closed=self.settings.seq2seq)
+
+    def _prompt_ids(self, prompt: Text, pair: Pair) -> np.ndarray:
+        return self.renderer.tokenize([self._prompt_text(prompt, pair)])[0]
 
     def _split(self, pair: Pair, prompt: np.ndarray, chosen: np.ndarray, rejected: np.ndarray) -> TokenPair:
         numbers = {key: value for key in NUMBER_COLUMNS if (value := getattr(pair, key)) is not None}
@@ -194,13 +218,17 @@ class Encoder:
             mask[start:end] = True
         return mask
 
-    def _fit(self, tokens: TokenPair, pair: Pair | None) -> TokenPair:
-        if fits(tokens, self.settings):
+    def _fit(self, tokens: TokenPair, pair: Pair | None, *, start: bool = True) -> TokenPair:
+        if fits(tokens, self.settings, start=start):
             return tokens
         head = 0
-        if pair and not isinstance(pair.prompt, str) and len(tokens.prompt) > prompt_room(tokens, self.settings):
-            tokens, head = self._drop_old_turns(tokens, pair)
-        return truncate(tokens, self.settings, self.frame, head)
+        if pair and len(tokens.prompt) > prompt_room(tokens, self.settings):
+            if not isinstance(pair.prompt, str):
+                with suppress(TemplateRefusedError):  # then it loses tokens, as plain text does
+                    tokens, head = self._drop_old_turns(tokens, pair)
+            elif self.settings.system_prompt:
+                head = shared_length(self._prompt_ids(f"{self.settings.system_prompt}\n\n", pair), tokens.prompt)
+        return truncate(tokens, self.settings, self.frame, head, start=start)
 
     def _drop_old_turns(self, tokens: TokenPair, pair: Pair) -> tuple[TokenPair, int]:
         """Drop as few whole turns as will do. Also returns how many tokens precede the first user turn's words."""
@@ -208,21 +236,24 @@ class Encoder:
         asks = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if not asks:
             return tokens, 0
-        system = [message for message in messages[: asks[0]] if message["role"] in ("system", "developer")]
-
-        def with_prompt(prompt: list[Message]) -> TokenPair:
-            (result,) = self._tokenize([replace(pair, prompt=prompt)])
-            return result if isinstance(result, TokenPair) else tokens
+        system = [message for message in messages[: asks[0]] if message["role"] in _SYSTEM_ROLES]
 
         def short_enough(ask: int) -> bool:
-            return len(with_prompt(system + messages[ask:]).prompt) <= room
+            return ask > len(system) and len(self._prompt_ids(system + messages[ask:], pair)) <= room
 
+        # The search tokenizes prompts only, and ever shorter ones while they are too long.
         first = asks[bisect_left(asks, True, hi=len(asks) - 1, key=short_enough)]
-        shorter = tokens if first == len(system) else with_prompt(system + messages[first:])
-        if len(shorter.prompt) <= room:
-            return shorter, 0
-        wordless = with_prompt([*system, {"role": "user", "content": ""}])
-        return shorter, shared_length(wordless.prompt, shorter.prompt)
+        if first > len(system):
+            shorter = replace(pair, prompt=system + messages[first:])
+            tokens = self._split(shorter, *self.renderer.tokenize(self._texts(shorter)))
+        if len(tokens.prompt) <= room:
+            return tokens, 0
+        return tokens, shared_length(self._prompt_ids([*system, {"role": "user", "content": ""}], pair), tokens.prompt)
+
+
+def _both_scored(pair: TokenPair) -> bool:
+    sides = ((pair.chosen, pair.chosen_scored), (pair.rejected, pair.rejected_scored))
+    return all(len(reply) if scored is None else scored.any() for reply, scored in sides)
 
 
 def _messages(text: str | list[Message]) -> list[Message]:

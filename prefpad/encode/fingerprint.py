@@ -9,6 +9,8 @@ from prefpad.encode.settings import Frame
 
 # Byte-level offsets and decoding do not change ids, and transformers releases write them differently.
 _IDLE_KEYS = {"trim_offsets"}
+# An option that is off counts as absent, so that a release of `tokenizers` that adds one changes no fingerprint.
+_OFF = (None, False, "")
 # Trainers set a missing pad token, and no stored id is padding.
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "cls_token", "sep_token")
 
@@ -25,7 +27,7 @@ def tokenizer_fingerprints(tokenizer: Any) -> dict[str, str]:
         spec = json.loads(backend.to_str())
         model = spec["model"]
         vocabulary, merges = model.pop("vocab", None), model.pop("merges", None)
-        normalizer = [spec["normalizer"], _without_idle_keys(spec["pre_tokenizer"]), model]
+        normalizer = _without_idle_keys([spec["normalizer"], spec["pre_tokenizer"], model])
     else:
         pieces = getattr(tokenizer, "sp_model", None)
         vocabulary = tokenizer.get_vocab()
@@ -50,5 +52,6 @@ def tokenizer_fingerprints(tokenizer: Any) -> dict[str, str]:
 
 def _without_idle_keys(spec: Any) -> Any:
     if isinstance(spec, dict):
-        return {key: _without_idle_keys(value) for key, value in spec.items() if key not in _IDLE_KEYS}
+        active = (key for key, value in spec.items() if not any(type(value) is type(o) and value == o for o in _OFF))
+        return {key: _without_idle_keys(spec[key]) for key in active if key not in _IDLE_KEYS}
     return [_without_idle_keys(item) for item in spec] if isinstance(spec, list) else spec

@@ -34,7 +34,8 @@ def fit_to_model(settings: EncodeSettings, config: Any, task: str, *, quiet: boo
     if limit is None or (settings.max_length is not None and settings.max_length <= limit):
         return settings
     if not quiet:
-        say(f"`max_length` is lowered from {settings.max_length} to {limit}, the positions that this model has.")
+        before = settings.max_length or "no limit"
+        say(f"`max_length` is lowered from {before} to {limit}, the positions that this model has.")
     prompt = settings.max_prompt_length
     scaled = None if prompt is None or settings.max_length is None else max(prompt * limit // settings.max_length, 1)
     return replace(settings, max_length=limit, max_prompt_length=scaled)

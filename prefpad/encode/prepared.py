@@ -1,24 +1,24 @@
 """Prepared datasets: encoded once, stored with what they were made from, and trusted only while that matches."""
 
 import os
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
 from prefpad.data import Source, open_source
-from prefpad.data.records import Ledger, Origin, Tally
+from prefpad.data.records import Remarks, Tally
 from prefpad.encode import store
 from prefpad.encode.encoder import Account, Encoder
-from prefpad.encode.fingerprint import digest, tokenizer_fingerprints
+from prefpad.encode.fingerprint import digest
+from prefpad.encode.manifest import account_from_json, account_to_json, differences, recipe_of
 from prefpad.encode.settings import EncodeSettings
 from prefpad.encode.source import encode_source
-from prefpad.encode.table import open_rows, to_row, write_rows
+from prefpad.encode.table import open_rows, to_row, with_sources_renamed, write_rows
 from prefpad.errors import PrefPadError
-from prefpad.notices import warn
+from prefpad.notices import say, warn
 from prefpad.progress import tracked
 
 KIND, VERSION = "prefpad prepared pairs", 1
@@ -37,21 +37,21 @@ class Prepared:
 
 def is_prepared(source: Any) -> bool:
     """Whether `source` names a prepared folder, whole or damaged."""
-    if not isinstance(source, str | os.PathLike):
-        return False
-    return any(os.path.isfile(os.path.join(source, name)) for name in (store.MANIFEST, store.DATA))
+    return isinstance(source, str | os.PathLike) and store.holds_data(os.path.expanduser(source))
 
 
 def prepare_cached(source: Source, tokenizer: Any, settings: EncodeSettings, *, strict: bool = False) -> Prepared:
     """The source's prepared pairs from the automatic cache, which is built when it is missing or damaged."""
-    recipe = _recipe(tokenizer, settings, source)
+    recipe = recipe_of(tokenizer, settings, _finite(source))
     folder = store.cache_home() / "pairs" / digest([recipe, VERSION, ENCODING_REVISION])
     with store.locked(folder):
-        if folder.exists():
+        if store.holds_data(folder):
             try:
-                return _open(folder, store.read_manifest(folder, KIND, VERSION), strict)
-            except store.DamagedError as error:
+                manifest = store.read_manifest(folder, KIND, VERSION)
+            except PrefPadError as error:
                 warn(f"{error} Building it again.")
+            else:
+                return _open(folder, manifest, source, strict)
         return _build(folder, source, Encoder(tokenizer, settings), recipe, strict)
 
 
@@ -66,92 +66,102 @@ def prepare_into(
     overwrite: bool = False,
 ) -> Prepared:
     """Prepare `source` in a folder that the user named. `reopen` holds the `open_source` arguments of a local one."""
-    recipe, folder = _recipe(tokenizer, settings, source), folder.resolve()
+    recipe, folder = recipe_of(tokenizer, settings, _finite(source)), Path(folder).expanduser()
+    if store.holds_other_files(folder):
+        raise PrefPadError(f"{folder} holds files that are not prepared data. Choose a new or an empty folder.")
     with store.locked(folder):
-        if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {store.MANIFEST, store.DATA}):
-            raise PrefPadError(f"{folder} holds files that are not prepared data. Choose a new or an empty folder.")
-        if is_prepared(folder) and not overwrite:
+        if store.holds_data(folder) and not overwrite:
             try:
                 manifest = store.read_manifest(folder, KIND, VERSION)
             except store.DamagedError as error:
                 raise PrefPadError(f"{error} Pass --overwrite to replace it.") from None
-            if differences := _differences(manifest, recipe):
-                raise PrefPadError(f"{folder} was prepared otherwise: {differences}. Pass --overwrite to replace it.")
-            return _open(folder, manifest, strict)
+            if found := differences(manifest, recipe):
+                raise PrefPadError(f"{folder} was prepared otherwise: {found}. Pass --overwrite to replace it.")
+            if manifest.get("reopen") == reopen:  # or else the source has moved, and the manifest must follow it
+                return _open(folder, manifest, source, strict)
         return _build(folder, source, Encoder(tokenizer, settings), {**recipe, "reopen": reopen}, strict)
 
 
 def open_prepared(folder: Path, tokenizer: Any, settings: EncodeSettings, *, strict: bool = False) -> Prepared:
-    """Open a folder that the user named, or refuse it and say what differs."""
+    """Open a folder that the user named, or refuse it and say what differs. It may be read-only, so takes no lock."""
+    folder = Path(folder).expanduser()
+    verified = store.identity(folder)
     try:
         manifest = store.read_manifest(folder, KIND, VERSION)
     except store.DamagedError as error:
         raise PrefPadError(f"{error} Run `prefpad prepare --overwrite` again.") from None
-    reopen = manifest.get("reopen")
-    source = open_source(**reopen) if reopen and os.path.exists(reopen["source"]) else None
-    if differences := _differences(manifest, _recipe(tokenizer, settings, source)):
+    if found := differences(manifest, recipe_of(tokenizer, settings, _source_of(folder, manifest))):
         raise PrefPadError(
-            f"{folder} does not match this run: {differences}. Use the tokenizer and settings that it was prepared "
+            f"{folder} does not match this run: {found}. Use the tokenizer and settings that it was prepared "
             "with, or run `prefpad prepare --overwrite` again."
         )
-    return _open(folder, manifest, strict)
+    prepared = _open(folder, manifest, None, strict)
+    if store.identity(folder) != verified:
+        raise PrefPadError(f"{folder} was prepared anew while it was being opened. Start again.")
+    return prepared
 
 
-def _recipe(tokenizer: Any, settings: EncodeSettings, source: Source | None) -> dict[str, Any]:
-    return {
-        "tokenizer": tokenizer_fingerprints(tokenizer),
-        "settings": asdict(settings),
-        "source": None if source is None else source.fingerprint(),
-    }
+def _finite(source: Source) -> Source:
+    if source.dataset is not None and not hasattr(source.dataset, "__len__"):
+        raise PrefPadError(f"{source.name} is a stream, which cannot be stored. Give it to the trainer as it is.")
+    return source
 
 
-def _differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
-    parts = [part for part, value in stored["tokenizer"].items() if wanted["tokenizer"].get(part) != value]
-    found = [f"the tokenizer differs in its {', '.join(parts)}"] if parts else []
-    found += [
-        f"`{name}` is {value!r} there and {wanted['settings'][name]!r} here"
-        for name, value in stored["settings"].items()
-        if wanted["settings"][name] != value
-    ]
-    if wanted["source"] not in (None, stored["source"]):
-        found.append(f"the content of its source, {stored['source_name']}, differs")
-    return "; ".join(found)
+def _source_of(folder: Path, manifest: dict[str, Any]) -> Source | None:
+    """The local source of a prepared folder, if it is still there."""
+    reopen = manifest.get("reopen")
+    if not reopen:
+        return None
+    if os.path.isabs(reopen["source"]):  # a path from another system could be taken for a Hub name
+        with suppress(PrefPadError):
+            return open_source(**reopen)
+    say(f"{folder} is not compared with its source, as {reopen['source']} is not there to be read.")
+    return None
+
+
+def _names(source: Source) -> list[str]:
+    """What the origins of a source's rows call it."""
+    return [str(path) for path in source.files] or [source.name]
+
+
+class _Recorded(Remarks):
+    """Keeps the reader's warnings, so that a run that finds the pairs stored still gives them."""
+
+    def __init__(self, remarks: Remarks) -> None:
+        super().__init__()
+        self.remarks = remarks
+        self.messages: dict[str, str] = {}
+
+    def warn(self, topic: str, message: str) -> None:
+        self.messages.setdefault(topic, message)
+        self.remarks.warn(topic, message)
 
 
 def _build(folder: Path, source: Source, encoder: Encoder, recipe: dict[str, Any], strict: bool) -> Prepared:
-    account = Account(Tally(strict=strict))
+    account, remarks = Account(Tally(strict=strict)), _Recorded(source.remarks)
+    encoded = encode_source(replace(source, remarks=remarks), encoder, account)
     with store.writing(folder, KIND, VERSION) as (data, manifest):
-        write_rows(data, map(to_row, tracked(encode_source(source, encoder, account), f"Encoding {source.name}")))
-        manifest.update(recipe, source_name=source.name, account=_account_to_json(account))
+        write_rows(data, map(to_row, tracked(encoded, f"Encoding {source.name}")))
+        if source.files and source.fingerprint() != recipe["source"]:
+            raise PrefPadError(f"{source.name} changed while it was being read. Start again once it is written.")
+        manifest.update(recipe, source_name=source.name, origins=_names(source))
+        manifest.update(account=account_to_json(account), warnings=remarks.messages)
     return Prepared(open_rows(folder / store.DATA), account, folder, reused=False)
 
 
-def _open(folder: Path, manifest: dict[str, Any], strict: bool) -> Prepared:
-    account = _account_from_json(manifest["account"])
+def _open(folder: Path, manifest: dict[str, Any], source: Source | None, strict: bool) -> Prepared:
+    """With `source`, messages name its files, and not the copies of them that were prepared."""
+    moved = source is not None and _names(source) != manifest["origins"]
+    renamed = dict(zip(manifest["origins"], _names(source), strict=True)) if source and moved else {}
+    account = account_from_json(manifest["account"], renamed)
     if strict:
         for reason, places in account.tally.skipped.places.items():
-            if not reason.startswith("longer than"):
+            if reason not in account.asked_for:
                 Tally(strict=True).skip(reason, places[0])
-    return Prepared(open_rows(folder / store.DATA), account, folder, reused=True)
-
-
-def _ledgers(account: Account) -> Iterator[tuple[str, Ledger]]:
-    yield from (("skipped", account.tally.skipped), ("cut", account.cut), ("remarks", account.remarks))
-
-
-def _account_to_json(account: Account) -> dict[str, Any]:
-    stored = {"layout": account.tally.layout, "rows": account.tally.rows, "kept": account.kept}
-    for name, ledger in _ledgers(account):
-        stored[name] = {
-            reason: {"count": count, "first": [astuple(origin) for origin in ledger.places[reason]]}
-            for reason, count in ledger.counts.items()
-        }
-    return stored
-
-
-def _account_from_json(stored: dict[str, Any]) -> Account:
-    account = Account(Tally(layout=stored["layout"], rows=stored["rows"]), kept=stored["kept"])
-    for name, ledger in _ledgers(account):
-        ledger.counts = Counter({reason: entry["count"] for reason, entry in stored[name].items()})
-        ledger.places = {reason: [Origin(*at) for at in entry["first"]] for reason, entry in stored[name].items()}
-    return account
+    remarks = Remarks() if source is None else source.remarks
+    for topic, message in manifest["warnings"].items():
+        for old, new in renamed.items():
+            message = message.replace(old, new, 1)
+        remarks.warn(topic, message)
+    dataset = open_rows(folder / store.DATA)
+    return Prepared(with_sources_renamed(dataset, renamed) if renamed else dataset, account, folder, reused=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from prefpad.encode import store
+from prefpad.errors import PrefPadError
 from prefpad.notices import warn
 
 KIND, VERSION = "prefpad reference log-probs", 1
@@ -15,12 +16,12 @@ COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
 def load_reference(key: str) -> np.ndarray | None:
     """The `[2, pairs]` log-probs stored under `key`, or None where there are none to be trusted."""
     folder = _folder(key)
+    if not store.holds_data(folder):
+        return None
     with store.locked(folder):
-        if not folder.exists():
-            return None
         try:
             store.read_manifest(folder, KIND, VERSION)
-        except store.DamagedError as error:
+        except PrefPadError as error:
             warn(f"{error} Computing it again.")
             return None
         table = pa.ipc.open_stream((folder / store.DATA).read_bytes()).read_all()

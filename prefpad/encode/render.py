@@ -1,21 +1,23 @@
 """Messages and text as the tokenizer should see them: templates, the plain form, and one BOS and EOS each."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 
 from prefpad.data.records import Message, Pair, Text
-from prefpad.encode.settings import Frame
+from prefpad.encode.backend import text_ids, unchanged
+from prefpad.encode.settings import Frame, is_unicode
 from prefpad.errors import PrefPadError
 
 
 class TemplateRefusedError(PrefPadError):
-    """The chat template raised on one conversation, for example because its roles do not alternate."""
+    """One pair cannot be rendered, for example because the chat template wants its roles to alternate."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,16 @@ class Renderer:
         # A template describes one stream of turns, which an encoder-decoder model does not read.
         self.templated = bool(tokenizer.chat_template) and not seq2seq
         self.eos: str | None = None if frame.encoder or seq2seq else tokenizer.eos_token
+        template = str(tokenizer.chat_template or "")
+        self.shows_tools = not self.templated or "tools" in template
+        specials = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        # Some templates build their `<|role|>` markers from pieces, and so never spell them out.
+        markers = (token for token in specials if token in template or token.startswith("<|"))
+        self._markers = tuple(filter(None, (tokenizer.bos_token, *markers)))
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text has been through a chat template already: it opens with BOS or a turn's marker."""
+        return text.lstrip().startswith(self._markers)
 
     def render(self, text: Text, pair: Pair, *, closed: bool) -> Rendered:
         """A `closed` text ends with a finished reply; an open one waits for the assistant."""
@@ -43,42 +55,49 @@ class Renderer:
             text = plain_form(text, pair.tools, closed=closed)
         if closed and self.eos and not text.rstrip().endswith(self.eos):
             text += self.eos
-        return Rendered(text, self.frame.prefix, self.frame.suffix if closed and not self.eos else ())
+        return Rendered(_valid(text), self.frame.prefix, self.frame.suffix if closed and not self.eos else ())
 
     def tokenize(self, texts: Sequence[Rendered]) -> list[np.ndarray]:
         """Tokenize in one call, each distinct text once, and add the special tokens that a text lacks."""
         distinct = list(dict.fromkeys(text.content for text in texts if isinstance(text.content, str)))
-        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
-        encoded = self.tokenizer(distinct, verbose=False, **options)["input_ids"] if distinct else []
-        known = dict(zip(distinct, encoded, strict=True))
+        known = dict(zip(distinct, text_ids(self.tokenizer, distinct), strict=True))
         result = []
         for text in texts:
-            ids = known[text.content] if isinstance(text.content, str) else text.content
-            if tuple(ids[: len(text.prefix)]) != text.prefix:
-                ids = [*text.prefix, *ids]
+            ids = known[text.content] if isinstance(text.content, str) else np.array(text.content, dtype=np.int64)
+            if text.prefix and tuple(ids[: len(text.prefix)]) != text.prefix:
+                ids = np.concatenate([text.prefix, ids])
             if text.suffix and tuple(ids[-len(text.suffix) :]) != text.suffix:
-                ids = [*ids, *text.suffix]
-            result.append(np.array(ids, dtype=np.int64))
+                ids = np.concatenate([ids, text.suffix])
+            result.append(ids)
         return result
 
     def ids(self, text: Text, pair: Pair, *, closed: bool) -> np.ndarray:
         return self.tokenize([self.render(text, pair, closed=closed)])[0]
 
     def _apply_template(self, messages: list[Message], pair: Pair, closed: bool) -> str | list[int]:
-        if not messages:
-            return ""
         try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tokenize=bool(getattr(self.tokenizer, "sanitize_control_tokens", False)),
-                return_dict=False,
-                add_generation_prompt=not closed,
-                **{"tools": pair.tools or None, **(pair.chat_template_kwargs or {})},
-            )
+            with unchanged(self.tokenizer):
+                content = self.tokenizer.apply_chat_template(
+                    messages,
+                    tokenize=bool(getattr(self.tokenizer, "sanitize_control_tokens", False)),
+                    return_dict=False,
+                    add_generation_prompt=not closed,
+                    **{"tools": pair.tools or None, **(pair.chat_template_kwargs or {})},
+                )
         except TemplateSyntaxError as error:
-            raise PrefPadError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}.") from None
-        except (TemplateError, TypeError, ValueError) as error:
-            raise TemplateRefusedError(f"the chat template refuses it: {str(error)[:120]}") from None
+            raise PrefPadError(
+                f"The chat template is not valid Jinja, at line {error.lineno}: {str(error).rstrip('.')}. Mend it, "
+                "or give another as `chat_template`."
+            ) from None
+        except Exception as error:  # a template is a program, and fails with whatever its operations raise
+            raise TemplateRefusedError(f"the chat template refuses it: {str(error)[:120].rstrip('.')}") from None
+        return _valid(content) if isinstance(content, str) else content
+
+
+def _valid(text: str) -> str:
+    if not is_unicode(text):
+        raise TemplateRefusedError("broken Unicode character")
+    return text
 
 
 def plain_form(messages: list[Message], tools: list[dict[str, Any]] | None = None, *, closed: bool) -> str:
@@ -105,11 +124,18 @@ def use_chat_template(tokenizer: Any, template: str | None) -> None:
     """Set the tokenizer's template from Jinja text or a file of it, so that it is also saved with the model."""
     if template is None:
         return
-    if "{{" not in template and "{%" not in template:
+    template = os.fspath(template)
+    if not _is_jinja(template):
         try:
-            template = Path(template).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
+            name, template = template, Path(template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
             raise PrefPadError(
-                f"`chat_template` is neither Jinja text nor a UTF-8 file that can be read: {error}."
+                f"`chat_template` is neither Jinja text nor a UTF-8 file that can be read: {str(error)[:200]}."
             ) from None
+        if not _is_jinja(template):
+            raise PrefPadError(f"{name} holds no Jinja. Give `chat_template` a file such as chat_template.jinja.")
     tokenizer.chat_template = template
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

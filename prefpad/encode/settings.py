@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from prefpad.encode.backend import unchanged
 from prefpad.errors import PrefPadError
 
 OVERLONG_POLICIES = ("truncate", "drop", "error")
@@ -13,6 +14,15 @@ def require_int(name: str, value: Any, minimum: int) -> None:
     """Refuse a setting that is neither None nor a whole number of at least `minimum`."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum):
         raise PrefPadError(f"`{name}` is {value!r}; expected a whole number of at least {minimum}, or None.")
+
+
+def is_unicode(text: str) -> bool:
+    """False for text with half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,11 @@ class EncodeSettings:
     def __post_init__(self) -> None:
         require_int("max_length", self.max_length, 2)
         require_int("max_prompt_length", self.max_prompt_length, 1)
+        for name in ("max_length", "max_prompt_length"):
+            if getattr(self, name) is not None:  # a NumPy integer would not go into a manifest
+                object.__setattr__(self, name, int(getattr(self, name)))
+        if not isinstance(self.system_prompt, str | None) or not is_unicode(self.system_prompt or ""):
+            raise PrefPadError(f"`system_prompt` is {self.system_prompt!r:.60}; expected valid Unicode text, or None.")
         if self.overlong not in OVERLONG_POLICIES:
             raise PrefPadError(f"`overlong` is {self.overlong!r}; expected one of {', '.join(OVERLONG_POLICIES)}.")
         if self.max_length is None:
@@ -59,8 +74,9 @@ class Frame:
 
     @classmethod
     def of(cls, tokenizer: Any, *, seq2seq: bool = False) -> "Frame":
-        bare = tokenizer("a", add_special_tokens=False)["input_ids"]
-        framed = tokenizer("a")["input_ids"]
+        with unchanged(tokenizer):
+            bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+            framed = tokenizer("a")["input_ids"]
         at = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
         prefix, suffix = tuple(framed[:at]), tuple(framed[at + len(bare) :])
         bos = tokenizer.bos_token_id

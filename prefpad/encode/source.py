@@ -1,36 +1,45 @@
 """One pass over a source, text or token ids, that yields its encoded pairs and accounts for every row."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from prefpad.data import Source
-from prefpad.data.records import Origin
+from prefpad.data import Source, pairs_from_rows
+from prefpad.data.records import Origin, Row
+from prefpad.encode.backend import id_limit, text_ids
 from prefpad.encode.encoder import Account, Encoded, Encoder
+from prefpad.encode.settings import is_unicode
 from prefpad.encode.tokens import TokenPair, check_ids, from_token_row, has_ids
 from prefpad.errors import PrefPadError
 
 _ROWS_COMPARED = 50
+_LETTERS_NEEDED = 4
 
 
 def encode_source(source: Source, encoder: Encoder, account: Account) -> Iterator[Encoded]:
-    first = next(iter(source.rows()), None)
-    if first is not None and has_ids(first.values):
-        yield from _tokenized(source, encoder, account)
+    rest, tally = source.rows(), account.tally
+    first = next(rest, None)
+    if first is None:
+        raise PrefPadError(f"{source.name} has no rows. Check that this is the data you meant.")
+    rows = chain([first], rest)  # a stream may not be able to start again
+    if has_ids(first.values) and not source.columns:
+        yield from _tokenized(rows, encoder, account)
     else:
-        yield from encoder.encode(source.pairs(account.tally), account)
+        yield from encoder.encode(pairs_from_rows(rows, tally, columns=source.columns, remarks=source.remarks), account)
     if not account.kept:
+        remedy = "change `max_length` or the chat template" if tally.pairs else "name the right columns with `columns`"
         raise PrefPadError(
-            f"{source.name} has no pair left to train on. Skipped: {account.tally.skipped.describe()}. "
-            "Mend the rows, or change `max_length` or the chat template."
+            f"{source.name} has no usable pair. Read as {tally.layout}, it has {tally.skipped.describe()}. "
+            f"Mend the rows, or {remedy}."
         )
 
 
-def _tokenized(source: Source, encoder: Encoder, account: Account) -> Iterator[Encoded]:
+def _tokenized(rows: Iterator[Row], encoder: Encoder, account: Account) -> Iterator[Encoded]:
     tally, tokenizer = account.tally, encoder.renderer.tokenizer
-    tally.layout, vocab_size = "token ids", len(tokenizer)
-    for row in source.rows():
+    tally.layout, vocab_size = "token ids", id_limit(tokenizer)
+    for row in rows:
         tally.rows += 1
         pair = from_token_row(row.values, row.origin)
         check_ids(np.concatenate([pair.prompt, pair.chosen, pair.rejected]), vocab_size, row.origin)
@@ -42,10 +51,10 @@ def _tokenized(source: Source, encoder: Encoder, account: Account) -> Iterator[E
             tally.skip("identical replies", row.origin)
             continue
         tally.pairs += 1
+        if row.values.get("chosen") is None:
+            account.remarks.add("with ids but no text, so their tokenizer could not be checked", row.origin)
         if fitted := encoder.admit(pair, account):
             yield Encoded(pair, fitted)
-        if "chosen" not in row.values:
-            account.remarks.add("with ids but no text, so their tokenizer could not be checked", row.origin)
 
 
 def _compare_with_text(pair: TokenPair, values: Mapping[str, Any], tokenizer: Any, origin: Origin) -> None:
@@ -53,9 +62,11 @@ def _compare_with_text(pair: TokenPair, values: Mapping[str, Any], tokenizer: An
     text = values.get("chosen")
     if isinstance(text, list) and text and isinstance(text[-1], Mapping):
         text = text[-1].get("content")
-    if not isinstance(text, str) or len(text.split()) < 2:
+    if not isinstance(text, str) or not is_unicode(text) or len(letters := _letters(text)) < _LETTERS_NEEDED:
         return
-    expected = set(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    if letters in _letters(tokenizer.decode([*pair.prompt.tolist(), *pair.chosen.tolist()])):
+        return
+    expected = set(text_ids(tokenizer, [text])[0].tolist())
     found = set(pair.prompt.tolist()) | set(pair.chosen.tolist())
     # The reply may have been cut, so a close match either way round will do.
     reply = set(pair.chosen.tolist()) - set(tokenizer.all_special_ids)
@@ -65,3 +76,7 @@ def _compare_with_text(pair: TokenPair, values: Mapping[str, Any], tokenizer: An
             f"{len(tokenizer)}): {pair.chosen[:6].tolist()} reads {tokenizer.decode(pair.chosen[:6])!r}. They come "
             "from another tokenizer: remove the id columns, and prefpad will tokenize the text."
         )
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.casefold()))

@@ -1,25 +1,28 @@
 """A stored folder: one Arrow file, and a JSON manifest that holds its checksum.
 
-The folder is written under a temporary name and renamed, and the checksum is verified on every opening. So a kill,
-a full disk or later damage leaves either nothing or something that is refused.
+Both are written under temporary names and renamed, and the checksum is verified on every opening. So a kill, a full
+disk or later damage leaves what was there before, or something that is refused. The folder itself is never moved: it
+may be a mount point, or the working directory.
 """
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from prefpad.encode.fingerprint import digest
 from prefpad.errors import PrefPadError
+from prefpad.notices import say
 
 MANIFEST = "prefpad.json"
-DATA = "data.arrow"
+DATA = "prefpad.arrow"
+_LOCK, _NEW_DATA, _NEW_MANIFEST = ".prefpad.lock", ".prefpad.arrow.partial", ".prefpad.json.partial"
+_DERIVED = "cache-*.arrow"  # `datasets` keeps the results of `map` and `shuffle` beside the file
 
 
 class DamagedError(PrefPadError):
@@ -32,13 +35,40 @@ def cache_home() -> Path:
     return Path(os.environ.get("PREFPAD_CACHE") or default).expanduser()
 
 
+def holds_data(folder: str | os.PathLike[str]) -> bool:
+    """Whether something was stored in `folder`, be it whole or damaged."""
+    return any(os.path.isfile(os.path.join(folder, name)) for name in (MANIFEST, DATA))
+
+
+def holds_other_files(folder: Path) -> bool:
+    """Hidden files, which file managers and version control leave, do not count."""
+    with _explained(folder):
+        if not folder.is_dir():
+            return folder.exists()
+        visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+        return any(path.name not in (MANIFEST, DATA) and not path.match(_DERIVED) for path in visible)
+
+
+def identity(folder: Path) -> tuple[int, int] | None:
+    """Changes when the folder's data is replaced."""
+    try:
+        status = (folder / DATA).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Let one process at a time check and build `folder`. The system frees the lock of a process that dies."""
-    lock = FileLock(folder.parent / f".{folder.name}.lock")
+    lock = FileLock(folder / _LOCK)
     with _explained(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=2)
+        except Timeout:
+            say(f"Waiting for another process, which is working on {folder}.")
+            lock.acquire()
     try:
         yield
     finally:
@@ -48,26 +78,24 @@ def locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def writing(folder: Path, kind: str, version: int) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield the path for the Arrow file and a manifest to fill in; then publish both. The caller holds the lock."""
-    partial, replaced = (folder.parent / f".{folder.name}.{suffix}" for suffix in ("partial", "replaced"))
+    new_data, new_manifest = folder / _NEW_DATA, folder / _NEW_MANIFEST
     manifest: dict[str, Any] = {"format": kind, "version": version}
-    try:
-        with _explained(folder):
-            for leftover in (partial, replaced):
-                shutil.rmtree(leftover, ignore_errors=True)
-            partial.mkdir()
-            yield partial / DATA, manifest
-            manifest["data_checksum"] = _checksum(partial / DATA)
+    with _explained(folder):
+        try:
+            yield new_data, manifest
+            manifest["data_checksum"] = _checksum(new_data)
             manifest["checksum"] = digest(manifest)
-            (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-            for name in (DATA, MANIFEST):
-                with (partial / name).open("rb") as file:
+            new_manifest.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+            for path in (new_data, new_manifest):
+                with path.open("r+b") as file:
                     os.fsync(file.fileno())
-            if folder.exists():
-                folder.rename(replaced)
-            partial.rename(folder)
-            shutil.rmtree(replaced, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+            for path in list(folder.glob(_DERIVED)):
+                path.unlink()
+            new_data.replace(folder / DATA)
+            new_manifest.replace(folder / MANIFEST)
+        finally:
+            new_data.unlink(missing_ok=True)
+            new_manifest.unlink(missing_ok=True)
 
 
 def read_manifest(folder: Path, kind: str, version: int) -> dict[str, Any]:
@@ -85,7 +113,7 @@ def read_manifest(folder: Path, kind: str, version: int) -> dict[str, Any]:
             raise DamagedError(f"{folder} is damaged: {DATA} does not match its checksum.")
     except PrefPadError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{folder} is damaged or incomplete: {error}.") from None
     return manifest
 

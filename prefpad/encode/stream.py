@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from prefpad.data import Source
 from prefpad.data.records import Tally
@@ -19,6 +19,7 @@ class EncodedStream(IterableDataset[dict[str, Any]]):
 
     Every rank reads the whole stream and accelerate keeps its share. Giving each rank its own files would be cheaper,
     but skipped rows would leave ranks with different numbers of batches, and they would wait for each other for ever.
+    For the same reason, each DataLoader worker reads the whole stream and yields every n-th pair.
     """
 
     def __init__(
@@ -34,9 +35,12 @@ class EncodedStream(IterableDataset[dict[str, Any]]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         account = Account(Tally(strict=self.strict))
+        worker = get_worker_info()
+        offset, step = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        pairs = encode_source(self.source, self.encoder, account)
         try:
-            yield from map(to_row, islice(encode_source(self.source, self.encoder, account), self.start, self.stop))
+            yield from map(to_row, islice(pairs, self.start + offset, self.stop, step))
         finally:  # also where training stops before the stream does
-            if account.tally.rows > self._said:
+            if not offset and account.tally.rows > self._said:
                 self._said = account.tally.rows
                 say(account.describe(f"{self.source.name}, as far as it was read"))

@@ -13,7 +13,9 @@ from datasets import Dataset
 
 from prefpad.data.records import Origin
 from prefpad.encode.encoder import Encoded
+from prefpad.encode.fingerprint import digest
 from prefpad.encode.tokens import NUMBER_COLUMNS, check_ids
+from prefpad.notices import printable
 
 ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 MASK_COLUMNS = ("chosen_scored", "rejected_scored")
@@ -47,14 +49,14 @@ def to_row(encoded: Encoded) -> dict[str, Any]:
         "length": pair.length,
         "tokens": len(pair.prompt) + len(pair.chosen) + len(pair.rejected),
         "prompt_key": xxhash.xxh3_64_intdigest(key.tobytes()) >> 1,
-        "origin_source": pair.origin.source,
+        "origin_source": printable(pair.origin.source),
         "origin_number": pair.origin.number,
         "origin_unit": pair.origin.unit,
     }
 
 
 def origin_of(row: Any, default: Origin) -> Origin:
-    if "origin_number" not in row:
+    if row.get("origin_number") is None or "origin_source" not in row or "origin_unit" not in row:
         return default
     return Origin(row["origin_source"], int(row["origin_number"]), row["origin_unit"])
 
@@ -72,13 +74,21 @@ def open_rows(path: Path) -> Dataset:
     return dataset.remove_columns([n for n in SCHEMA.names if dataset.data.column(n).null_count == len(dataset)])
 
 
+def with_sources_renamed(dataset: Dataset, names: dict[str, str]) -> Dataset:
+    """The same rows, with their origins in the files as these are called now."""
+    old, new = (pa.array(map(printable, side), pa.string()) for side in (names, names.values()))
+    column = new.take(pc.index_in(dataset.data.column("origin_source"), old).combine_chunks())
+    fingerprint = digest([dataset._fingerprint, names])
+    return dataset.remove_columns("origin_source").add_column("origin_source", column, new_fingerprint=fingerprint)
+
+
 def check_vocabulary(dataset: Dataset, vocab_size: int) -> None:
     """Refuse the first row with an id that the model has no embedding for."""
-    for batch in dataset.with_format("arrow").iter(batch_size=10_000):
-        for name in ID_COLUMNS:
-            if (pc.max(pc.list_flatten(batch[name])).as_py() or 0) >= vocab_size:
-                for row in batch.to_pylist():
-                    check_ids(np.array(row[name]), vocab_size, origin_of(row, Origin("", 0)))
+    for number, batch in enumerate(dataset.with_format("arrow").iter(batch_size=10_000)):
+        if any((pc.max(pc.list_flatten(batch[name])).as_py() or 0) >= vocab_size for name in ID_COLUMNS):
+            for index, row in enumerate(batch.to_pylist(), number * 10_000):
+                ids = np.array([token for name in ID_COLUMNS for token in row[name]])
+                check_ids(ids, vocab_size, origin_of(row, Origin("dataset", index, "row")))
 
 
 def ids_fingerprint(dataset: Dataset) -> str:
@@ -86,7 +96,7 @@ def ids_fingerprint(dataset: Dataset) -> str:
     hasher = xxhash.xxh3_128()
     for batch in dataset.with_format("arrow").iter(batch_size=10_000):
         for name in (*ID_COLUMNS, *MASK_COLUMNS):
-            if name in batch.column_names:
+            if name in batch.column_names and batch[name].null_count < len(batch):
                 hasher.update(name.encode())
                 hasher.update(pc.list_value_length(batch[name]).fill_null(-1).to_numpy().tobytes())
                 hasher.update(pc.list_flatten(batch[name]).to_numpy().tobytes())

@@ -1,7 +1,9 @@
 """A pair as token ids, and how one is read from a row that is already tokenized."""
 
+import json
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from prefpad.errors import PrefPadError
 
 NUMBER_COLUMNS = ("margin", "score_chosen", "score_rejected", "ref_chosen_logps", "ref_rejected_logps")
 
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _ID_KEYS = {
     side: (f"{side}_ids", f"{side}_input_ids", f"input_ids_{side}") for side in ("prompt", "chosen", "rejected")
 }
@@ -69,13 +72,21 @@ def from_token_row(row: Mapping[str, Any], origin: Origin) -> TokenPair:
     if prompt is None:
         shared = min(shared_length(chosen, rejected), max(min(len(chosen), len(rejected)) - 1, 0))
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    elif row.get("chosen_labels") is not None and all(
+        shared_length(prompt, s) == len(prompt) for s in (chosen, rejected)
+    ):
+        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]  # early TRL repeated the prompt in each side
     pair = TokenPair(prompt, chosen, rejected, origin, {})
     for key in NUMBER_COLUMNS:
         if (value := row.get(key)) is not None:
             try:
-                pair.numbers[key] = float(value)
-            except (TypeError, ValueError):
+                number = float(value)
+            except (TypeError, ValueError, OverflowError, RuntimeError):
                 raise PrefPadError(f'{origin}: "{key}" is {value!r:.60}; expected a number.') from None
+            if abs(number) <= _FLOAT32_MAX:
+                pair.numbers[key] = number
+            elif not (key.startswith("score_") and np.isnan(number)):  # pandas writes NaN for a missing score
+                raise PrefPadError(f'{origin}: "{key}" is {number}; expected a finite number. Mend or remove the row.')
     if row.get("chosen_scored") is not None or row.get("rejected_scored") is not None:
         pair.chosen_scored = _mask(row, "chosen_scored", len(chosen), origin)
         pair.rejected_scored = _mask(row, "rejected_scored", len(rejected), origin)
@@ -117,21 +128,24 @@ def _mask(row: Mapping[str, Any], key: str, length: int, origin: Origin) -> np.n
 
 
 def _integers(value: Any, key: str, origin: Origin) -> np.ndarray:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and not (value and isinstance(value[0], bool)):
         try:  # Several times faster than np.array on a list, and it refuses floats and text.
             return np.frombuffer(struct.pack(f"{len(value)}q", *value), dtype=np.int64)
         except (struct.error, TypeError):
             pass
     ids = _array(value)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+    if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or (ids.dtype == np.uint64 and ids.max() >= 2**63))):
         raise PrefPadError(f'{origin}: "{key}" is {value!r:.60}; expected a flat list of whole-number token ids.')
     return ids.astype(np.int64, copy=False)
 
 
 def _array(value: Any) -> np.ndarray:
     """A list, array or tensor as an array, less the batch axis that `return_tensors="pt"` gives one text."""
+    if isinstance(value, str):  # a CSV cell
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
     try:
         array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):
         return np.asarray(None)
     return array[0] if array.ndim == 2 and len(array) == 1 else array

@@ -9,9 +9,17 @@ from prefpad.encode.tokens import TokenPair
 from prefpad.errors import PrefPadError
 
 
-def fits(pair: TokenPair, settings: EncodeSettings) -> bool:
-    """An empty prompt counts as one token, because DPO puts a start token in its place."""
-    return settings.max_length is None or pair.length + (len(pair.prompt) == 0) <= settings.max_length
+def fits(pair: TokenPair, settings: EncodeSettings, *, start: bool = True) -> bool:
+    """With `start`, an empty prompt counts as one token, because DPO puts a start token in its place."""
+    return settings.max_length is None or pair.length + (start and not len(pair.prompt)) <= settings.max_length
+
+
+def overlong_error(pair: TokenPair, settings: EncodeSettings) -> PrefPadError:
+    extra = "" if len(pair.prompt) else " after its start token"
+    return PrefPadError(
+        f"{pair.origin}: the pair has {pair.length} tokens{extra}, and `max_length` is {settings.max_length}. Raise "
+        '`max_length`, or set `overlong` to "truncate" or "drop".'
+    )
 
 
 def prompt_room(pair: TokenPair, settings: EncodeSettings) -> int:
@@ -20,8 +28,12 @@ def prompt_room(pair: TokenPair, settings: EncodeSettings) -> int:
     return max(settings.max_prompt_length, settings.max_length - max(len(pair.chosen), len(pair.rejected)))
 
 
-def truncate(pair: TokenPair, settings: EncodeSettings, frame: Frame, head: int = 0) -> TokenPair:
+def truncate(
+    pair: TokenPair, settings: EncodeSettings, frame: Frame, head: int = 0, *, start: bool = True
+) -> TokenPair:
     """Cut the prompt's oldest tokens, then the replies' ends. BOS stays, and so do the first `head` tokens.
+
+    `start` leaves room for a start token in place of an empty prompt.
 
     >>> ids = np.array
     >>> pair = TokenPair(ids([1, 10, 11, 12, 13]), ids([20, 21, 22, 2]), ids([30, 2]), None, {})
@@ -29,14 +41,14 @@ def truncate(pair: TokenPair, settings: EncodeSettings, frame: Frame, head: int 
     >>> cut.prompt, cut.chosen, cut.rejected
     (array([ 1, 12, 13]), array([20, 21, 22]), array([30,  2]))
     """
-    if settings.max_length is None or fits(pair, settings):
+    if settings.max_length is None or fits(pair, settings, start=start):
         return pair
     prompt, room = pair.prompt, prompt_room(pair, settings)
     if len(prompt) > room:
         opening = len(frame.prefix) if tuple(prompt[: len(frame.prefix)]) == frame.prefix else 0
         head = min(max(min(head, room // 2), opening, int(prompt[0] == frame.bos)), room)
         prompt = np.concatenate([prompt[:head], prompt[len(prompt) - (room - head) :]])
-    room = settings.max_length - max(len(prompt), 1)
+    room = settings.max_length - max(len(prompt), start)
     ending = frame.suffix if frame.encoder else ()
     if room < len(ending):
         raise PrefPadError(f"`max_length` ({settings.max_length}) leaves no room for a reply. Raise it.")
