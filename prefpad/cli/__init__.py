@@ -4,6 +4,8 @@ import typer
 
 from prefpad.cli.convert import convert
 from prefpad.cli.env import ENV_CONTEXT, env
+from prefpad.cli.inspect import inspect
+from prefpad.cli.prepare import prepare
 from prefpad.errors import exit_on_error
 
 app = typer.Typer(
@@ -12,7 +14,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(inspect)
 app.command()(convert)
+app.command()(prepare)
 app.command(context_settings=ENV_CONTEXT)(env)
 
 
