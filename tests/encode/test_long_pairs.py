@@ -1,0 +1,142 @@
+"""What is cut, what stays, and how it is counted."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoConfig
+
+from prefpad import PrefPadError
+from prefpad.encode import render
+from prefpad.encode.limits import fit_to_model
+from prefpad.encode.settings import EncodeSettings, Frame
+from prefpad.encode.tokens import TokenPair
+from prefpad.encode.truncate import truncate
+from tests.encode import samples
+from tests.encode.samples import chat, encode, encode_text, plain, real_tokenizer, spelled, turns
+from tests.tiny import tiny_tokenizer
+
+LONG = " cat" * 30
+ROWS = [plain(" why"), plain(LONG), plain(" why", LONG), plain(LONG, LONG)]
+TALK = ["system: red", " cat" * 5, " dog" * 5, " mat" * 5, " tree" * 5, " why"]
+
+
+def test_each_kind_of_cut_is_counted_with_its_row(tokenizer):
+    pairs, account = encode(ROWS, tokenizer, max_length=10, strict=True)
+    assert [(len(pair.prompt), len(pair.chosen), len(pair.rejected)) for pair in pairs] == [
+        (1, 2, 2),
+        (8, 2, 2),
+        (1, 9, 2),
+        (5, 5, 2),
+    ]
+    assert account.cut.describe() == (
+        "1 in the prompt, to fit 10 tokens (dataset, row 1); 1 in the reply, to fit 10 tokens (dataset, row 2); "
+        "1 in the prompt and reply, to fit 10 tokens (dataset, row 3)"
+    )
+
+
+def test_drop_counts_long_pairs_and_is_no_fault_under_strict(tokenizer):
+    pairs, account = encode(ROWS, tokenizer, max_length=10, overlong="drop", strict=True)
+    assert (len(pairs), account.tally.skipped.counts, account.cut.counts) == (1, {"longer than 10 tokens": 3}, {})
+
+
+def test_error_names_the_first_long_pair(tokenizer):
+    with pytest.raises(PrefPadError, match="row 1: the pair has 32 tokens, and `max_length` is 10"):
+        encode(ROWS, tokenizer, max_length=10, overlong="error")
+
+
+def test_a_pair_of_exactly_max_length_is_left_alone(tokenizer):
+    assert encode_text(plain(LONG), tokenizer, max_length=32, overlong="error")[0] == LONG
+
+
+def test_sides_that_a_cut_makes_equal_are_dropped_and_counted():
+    answers = (f" The answer to that question is {digit}" for digit in "45")
+    pairs, account = encode([plain("Q:"), plain("Q: 2+2?", *answers)], real_tokenizer(samples.GPT2), max_length=10)
+    assert len(pairs) == 1
+    assert account.tally.skipped.describe() == "1 the replies differ only beyond 10 tokens (dataset, row 1)"
+
+
+def test_a_reply_cut_before_the_assistant_speaks_is_dropped_and_counted(tokenizer):
+    row = {**chat(" why"), "chosen": turns(f"tool:{LONG}", "assistant: yes")}
+    _, account = encode([chat(" why"), row], tokenizer, max_length=12)
+    assert account.tally.skipped.counts == {"the assistant speaks only beyond 12 tokens": 1}
+
+
+def test_a_long_prompt_loses_its_start_but_not_bos():
+    texts = encode_text(plain(LONG + " dog why"), tiny_tokenizer("<s> $A"), max_length=6)
+    assert texts == ("<s> cat dog why", " yes</s>", " no</s>")
+
+
+def test_a_cut_reply_gets_no_eos(tokenizer):
+    assert encode_text(plain(" why", LONG), tokenizer, max_length=4) == (" why", " cat cat cat", " no</s>")
+
+
+def test_an_encoder_keeps_the_tokens_that_it_pools_at():
+    texts = encode_text(plain(LONG, " dog" * 30), real_tokenizer(samples.DISTILBERT), max_length=6)
+    assert texts == ("[CLS] cat cat", "dog dog [SEP]", "no [SEP]")
+
+
+@pytest.mark.parametrize(("max_length", "first_kept"), [(37, 1), (36, 3), (23, 3), (22, 5), (9, 5)])
+def test_a_chat_loses_as_few_whole_old_turns_as_will_do(max_length, first_kept, tokenizer):
+    cut = encode_text(chat(*TALK, chosen=" yes", rejected=" no"), tokenizer, max_length=max_length)
+    assert cut == encode_text(chat(TALK[0], *TALK[first_kept:], chosen=" yes", rejected=" no"), tokenizer)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "llama3", "gemma3"])
+def test_real_templates_keep_the_system_message_and_last_question(template):
+    tokenizer = tiny_tokenizer(chat_template=samples.trl_template(template))
+    (short,), _ = encode([chat(TALK[0], TALK[-1])], tokenizer)
+    assert encode_text(chat(*TALK), tokenizer, max_length=short.length + 3) == spelled(short, tokenizer)
+
+
+def test_a_last_question_that_is_too_long_loses_its_start_after_the_system_message(tokenizer):
+    row = chat(*TALK[:-1], LONG + " why", chosen=" yes", rejected=" no")
+    assert (
+        encode_text(row, tokenizer, max_length=12)[0] == "<|system|> red</s><|user|> cat cat cat why</s><|assistant|>"
+    )
+
+
+def test_a_system_prompt_outlives_the_cut_of_a_plain_prompt(tokenizer):
+    prompt, _, _ = encode_text(plain("the" + LONG + " why"), tokenizer, max_length=10, system_prompt=" red")
+    assert prompt == " red\n\n cat cat cat cat why"
+
+
+def test_a_very_long_chat_is_not_tokenized_over_and_over(tokenizer, mocker):
+    spy = mocker.spy(render, "text_ids")
+    row = chat(*[LONG] * 1001, chosen=LONG * 1000, rejected=" dog" + LONG * 1000)
+    (pair,), _ = encode([row], tokenizer, max_length=256)
+    first, *later = (sum(map(len, call.args[1])) for call in spy.call_args_list)
+    assert pair.length == 256 and sum(later) < first
+
+
+def test_cut_pairs_that_lose_their_reference_log_probs_are_counted(tokenizer):
+    _, account = encode([plain(LONG, ref_chosen_logps=-1.0, ref_rejected_logps=-2.0)], tokenizer, max_length=8)
+    assert "1 without their reference log-probs" in account.remarks.describe()
+
+
+@pytest.mark.parametrize(
+    ("family", "given", "expected"),
+    [("gpt2", 4096, 1024), ("gpt2", None, 1024), ("gpt2", 64, 64), ("roberta", 1024, 510), ("llama", 9999, 9999)],
+)
+def test_max_length_is_lowered_to_a_table_of_positions_and_that_is_said(family, given, expected, notices):
+    fitted = fit_to_model(EncodeSettings(given), AutoConfig.for_model(family), "dpo")
+    assert (fitted.max_length, fitted.max_prompt_length) == (expected, expected // 2)
+    assert ("is lowered" in notices()) == (given != expected)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.tuples(st.integers(0, 30), st.integers(1, 30), st.integers(1, 30)), st.integers(2, 40), st.data())
+def test_truncation_keeps_the_prompts_end_and_the_replies_starts_and_wastes_no_room(sizes, limit, data):
+    prompt, chosen, rejected = (
+        np.arange(first, first + size) for first, size in zip((1, 100, 200), sizes, strict=True)
+    )
+    floor, bos = data.draw(st.integers(1, limit - 1)), data.draw(st.sampled_from([1, None]))
+    whole = TokenPair(prompt, chosen, rejected, None, {})
+    cut = truncate(whole, EncodeSettings(limit, floor), Frame(bos=bos), start=False)
+    assert cut.length == min(whole.length, limit)
+    kept = int(bool(bos and len(prompt)))
+    assert cut.prompt.tolist() == [*prompt[:kept], *prompt[len(prompt) - len(cut.prompt) + kept :]]
+    assert len(cut.prompt) >= min(len(prompt), floor)
+    for reply, short in ((chosen, cut.chosen), (rejected, cut.rejected)):
+        assert short.tolist() == reply[: limit - len(cut.prompt)].tolist()
+        assert len(short) == len(reply) or len(cut.prompt) <= floor
