@@ -16,7 +16,7 @@ def text_ids(tokenizer: Any, texts: Sequence[str]) -> list[np.ndarray]:
     arrays: list[np.ndarray] = []
     with unchanged(tokenizer):
         for group in _groups(texts):
-            if _is_stock(tokenizer):  # The wrapper would also work out offsets and masks.
+            if is_stock(tokenizer):  # The wrapper would also work out offsets and masks.
                 encodings = tokenizer.backend_tokenizer.encode_batch_fast(group, add_special_tokens=False)
                 lists = [encoding.ids for encoding in encodings]
             else:
@@ -48,7 +48,7 @@ def unchanged(tokenizer: Any) -> Iterator[None]:
             backend.enable_padding(**padding)
 
 
-def _is_stock(tokenizer: Any) -> bool:
+def is_stock(tokenizer: Any) -> bool:
     """Whether calling the tokenizer only calls its back end. Some classes rewrite the text first."""
     backend: Any = getattr(tokenizer, "backend_tokenizer", None)
     return (

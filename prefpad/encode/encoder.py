@@ -167,7 +167,8 @@ class Encoder:
             sides = [prompt + reply for reply in sides]
         elif not isinstance(prompt, str):
             sides = ["\n\n".join(map(message_text, reply)) for reply in sides]
-        return [self._prompt_text(prompt, pair), *(self.renderer.render(side, pair, closed=True) for side in sides)]
+        texts = [self._prompt_text(prompt, pair), *(self.renderer.render(side, pair, closed=True) for side in sides)]
+        return self.renderer.with_stem(texts)
 
     def _prompt_text(self, prompt: Text, pair: Pair) -> Rendered:
         """An encoder-decoder's prompt is a whole input; a decoder's waits for the reply."""

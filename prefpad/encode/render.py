@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from jinja2 import TemplateSyntaxError
 from prefpad.data.records import Message, Pair, Text
 from prefpad.encode.backend import text_ids, unchanged
 from prefpad.encode.settings import Frame, is_unicode
+from prefpad.encode.stems import splits_at_words, stem_length
 from prefpad.errors import PrefPadError
 
 
@@ -27,6 +28,12 @@ class Rendered:
     content: str | list[int]
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
+    stem: int = 0  # the characters that other texts share, and that may be tokenized apart from the rest
+
+    def parts(self) -> list[str]:
+        if not isinstance(self.content, str):
+            return []
+        return [self.content[: self.stem], self.content[self.stem :]] if self.stem else [self.content]
 
 
 class Renderer:
@@ -37,6 +44,7 @@ class Renderer:
         self.templated = bool(tokenizer.chat_template) and not seq2seq
         self.eos: str | None = None if frame.encoder or seq2seq else tokenizer.eos_token
         template = str(tokenizer.chat_template or "")
+        self.splits_at_words = splits_at_words(tokenizer)
         self.shows_tools = not self.templated or "tools" in template
         specials = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         # Some templates build their `<|role|>` markers from pieces, and so never spell them out.
@@ -57,13 +65,22 @@ class Renderer:
             text += self.eos
         return Rendered(_valid(text), self.frame.prefix, self.frame.suffix if closed and not self.eos else ())
 
+    def with_stem(self, texts: list[Rendered]) -> list[Rendered]:
+        """Mark what a prompt, given first, shares with the texts that continue it."""
+        contents = [text.content for text in texts if isinstance(text.content, str)]
+        if not self.splits_at_words or len(contents) < len(texts):
+            return texts
+        stem = stem_length(*contents)
+        return [replace(text, stem=stem) for text in texts]
+
     def tokenize(self, texts: Sequence[Rendered]) -> list[np.ndarray]:
         """Tokenize in one call, each distinct text once, and add the special tokens that a text lacks."""
-        distinct = list(dict.fromkeys(text.content for text in texts if isinstance(text.content, str)))
+        distinct = list(dict.fromkeys(part for text in texts for part in text.parts()))
         known = dict(zip(distinct, text_ids(self.tokenizer, distinct), strict=True))
         result = []
         for text in texts:
-            ids = known[text.content] if isinstance(text.content, str) else np.array(text.content, dtype=np.int64)
+            parts = [known[part] for part in text.parts()]
+            ids = np.concatenate(parts) if parts else np.array(text.content, dtype=np.int64)
             if text.prefix and tuple(ids[: len(text.prefix)]) != text.prefix:
                 ids = np.concatenate([text.prefix, ids])
             if text.suffix and tuple(ids[-len(text.suffix) :]) != text.suffix:
