@@ -49,9 +49,11 @@ def dataset_rows(dataset: Dataset, name: str) -> Iterator[Row]:
 def stream_rows(dataset: IterableDataset, name: str) -> Iterator[Row]:
     """All the rows, also inside a DataLoader worker, where plain iteration would give that worker's shards only."""
     types = {field.name: field.type for field in dataset.features.arrow_schema} if dataset.features else {}
+    plain = dataset.with_format(None)
+    plain.set_epoch(dataset.epoch)  # a copy starts at epoch 0, and would repeat a shuffled stream's order
     values = (
         {key: _restore(cells[0], types.get(key), decoded=True) for key, cells in batch.items()}
-        for batch in dataset.with_format(None).iter(1)
+        for batch in plain.iter(1)
     )
     try:
         yield from _numbered(values, name)

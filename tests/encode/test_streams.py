@@ -58,7 +58,6 @@ def test_dataloader_workers_yield_each_pair_once(start, stop, tokenizer):
     assert [row["origin_number"] for row in loader] == list(range(12))[start:stop]
 
 
-@pytest.mark.xfail(strict=True, reason="`stream_rows` reads a copy of the dataset, whose epoch is 0")
 def test_a_shuffled_stream_changes_with_the_epoch_unless_its_start_is_held_out(tokenizer):
     def epochs(**options):
         stream = stream_of(sharded().shuffle(seed=0), tokenizer, **options)
