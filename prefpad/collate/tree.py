@@ -30,9 +30,9 @@ class Tree:
 def plan_tree(sequences: Sequence[np.ndarray], multiple: int | None = None) -> Tree:
     """Pack sequences, and round the row up to `multiple` with a segment that nothing reads.
 
-    >>> tree = plan_tree([np.array([1, 2, 3, 4]), np.array([1, 2, 5]), np.array([1, 2])])
+    >>> tree = plan_tree([np.array([1, 2, 4, 5]), np.array([1, 2, 3]), np.array([1, 2])])
     >>> tree.input_ids, tree.position_ids
-    (array([1, 2, 3, 4, 5]), array([0, 1, 2, 3, 2]))
+    (array([1, 2, 4, 5, 3]), array([0, 1, 2, 3, 2]))
     >>> tree.paths
     [array([0, 1, 2, 3]), array([0, 1, 4]), array([0, 1])]
     >>> tree.lengths, tree.contexts

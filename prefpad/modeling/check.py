@@ -128,8 +128,8 @@ class SelfCheck:
                 notes.append(f"Variable-length attention {fault}, so the portable attention is used.")
         return difference, None
 
-    def measure(self, layout: Layout) -> Difference:
-        self.scorer.use(layout)
+    def measure(self, layout: Layout, varlen: Callable[..., Any] | None = None) -> Difference:
+        self.scorer.use(layout, varlen)
         with evaluating(self.scorer.model):
             scores = self.scorer.run(Work(self.plan), self.device).float().cpu()
         if self.scorer.task == "reward":

@@ -5,7 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 from transformers.utils import find_adapter_config_file
 
 from prefpad.errors import PrefPadError
@@ -59,11 +65,25 @@ def load_tokenizer(name: str, **options: Any) -> Any:
         return AutoTokenizer.from_pretrained(name, **options)
 
 
+def model_class(config: Any, task: str) -> Any:
+    if task == "reward":
+        return AutoModelForSequenceClassification
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
 def keep_quantized_weights_trainable(model: Any) -> None:
     """On an AVX512-BF16 CPU, bitsandbytes repacks 4-bit weights in evaluation mode, and gradients are wrong after."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+
+
+def disable_functional_dropout(model: Any) -> None:
+    """T5, OPT and BART keep some dropout rates as plain numbers, which TRL's `disable_dropout` does not reach."""
+    for module in model.modules():
+        for name in ("dropout", "attention_dropout", "activation_dropout", "hidden_dropout"):
+            if isinstance(vars(module).get(name), float):
+                setattr(module, name, 0.0)
 
 
 def separate_pad_from_eos(tokenizer: Any, vocab_size: int) -> None:

@@ -1,5 +1,6 @@
 """How many tokens one pass can hold: a line fitted to the model's own peak memory, against the memory that is free."""
 
+import gc
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +12,12 @@ import torch
 from prefpad.collate.plan import Plan
 from prefpad.data.records import Origin
 from prefpad.encode.limits import vocabulary_size
+from prefpad.encode.settings import require_int
 from prefpad.encode.tokens import TokenPair
 from prefpad.errors import PrefPadError
 from prefpad.modeling.scorer import Layout, Scorer
 from prefpad.modeling.work import Work
+from prefpad.notices import warn
 
 _MARGIN = 0.75  # the share of free memory that is planned with; the rest covers fragmentation
 _PROBE_LENGTH = 512
@@ -22,6 +25,29 @@ _PROBE_LENGTH = 512
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def halved_budget(work: Work, packed: bool) -> int:
+    """The budget to try after `work`'s current pass ran out of memory. Call it once the exception has been let go."""
+    slots = work.part.cost(packed)
+    if work.part.pairs == 1:
+        raise PrefPadError(
+            f"{work.part.origins[0]}: out of memory on this one pair of {slots} tokens. Lower `max_length`, or free "
+            "memory with activation checkpointing, LoRA or 4-bit weights."
+        )
+    warn(f"Out of memory at {slots} tokens in a pass. Trying again with `max_batch_tokens={slots // 2}`.")
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()
+    return slots // 2
+
+
+def parse_budget(value: int | str | None) -> int | str | None:
+    """`max_batch_tokens` as None, "auto" or a number, which a command line gives as text."""
+    value = int(value) if isinstance(value, str) and value.isdecimal() else value
+    if value != "auto":
+        require_int("max_batch_tokens", value, 1)
+    return value
 
 
 def fit_token_budget(scorer: Scorer, device: torch.device, max_length: int | None, *, training: bool) -> int:

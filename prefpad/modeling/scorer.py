@@ -22,6 +22,7 @@ from transformers.utils import ModelOutput
 
 from prefpad.collate.pad import round_up
 from prefpad.collate.plan import Plan
+from prefpad.encode.limits import position_limit
 from prefpad.modeling import dispatch
 from prefpad.modeling.head import LogitMap, TokenScores, chunked_head, scores_from_logits
 from prefpad.modeling.work import WORK_KEY, Work
@@ -121,7 +122,10 @@ class Scorer:
         plan = work.part
         if self.layout is not Layout.NATIVE:
             output, slots = self._backbone(work, given, {})
-            return self.base.score(self._select(output.last_hidden_state, np.array([path[-1] for path in slots])))
+            # The token that transformers reads: the last that is not the model's pad token.
+            ends = [np.flatnonzero(ids != self.config.pad_token_id).max(initial=0) for ids in plan.sequences]
+            last = _pick(slots, np.arange(len(slots)), np.array(ends))
+            return self.base.score(self._select(output.last_hidden_state, last))
         inputs, _ = self._padded(plan, given)
         if not self.base.config.is_encoder_decoder:
             return self._own_forward(**inputs).logits
@@ -156,13 +160,15 @@ class Scorer:
             width = inputs.get("inputs_embeds", inputs.get("input_ids")).shape[1]
             columns = [np.flatnonzero(real) + width - len(real) for real in plan.real]
         else:
-            width = round_up(max(map(len, plan.sequences)), plan.multiple)
-            inputs = self._pad_right(plan.sequences, width)
+            inputs = self._pad_right(plan.sequences, plan.multiple)
+            width = inputs["input_ids"].shape[1]
             columns = [np.arange(len(ids)) for ids in plan.sequences]
         return {**inputs, "use_cache": False}, [row * width + found for row, found in enumerate(columns)]
 
-    def _pad_right(self, sequences: list[np.ndarray], width: int) -> dict[str, Any]:
-        mask = np.arange(width) < np.array([len(ids) for ids in sequences])[:, None]
+    def _pad_right(self, sequences: list[np.ndarray], multiple: int | None) -> dict[str, Any]:
+        lengths = np.array([len(ids) for ids in sequences])
+        width = min(round_up(lengths.max(), multiple), max(position_limit(self.config) or np.inf, lengths.max()))
+        mask = np.arange(width) < lengths[:, None]
         ids = np.full(mask.shape, self.pad_id)
         ids[mask] = np.concatenate(sequences)
         return {"input_ids": self._tensor(ids), "attention_mask": self._tensor(mask.astype(np.int64))}
@@ -175,7 +181,7 @@ class Scorer:
         which = self._tensor(
             np.array([numbers[ids[:n].tobytes()] for ids, n in zip(plan.sequences, starts, strict=True)])
         )
-        inputs = self._pad_right(list(prompts.values()), round_up(int(starts.max()), plan.multiple))
+        inputs = self._pad_right(list(prompts.values()), plan.multiple)
         encoded = self.base.get_encoder()(**inputs).last_hidden_state
         replies = [torch.from_numpy(ids[start:]) for ids, start in zip(plan.sequences, starts, strict=True)]
         logits = self._own_forward(

@@ -12,11 +12,10 @@ from prefpad.collate.collator import PrefPadCollator
 from prefpad.collate.sampler import RankBatches
 from prefpad.encode.limits import settings_from_config, vocabulary_size
 from prefpad.encode.render import use_chat_template
-from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import SCHEMA
 from prefpad.errors import PrefPadError
 from prefpad.modeling.check import SelfCheck, probe_pairs
-from prefpad.modeling.loading import keep_quantized_weights_trainable
+from prefpad.modeling.loading import disable_functional_dropout, keep_quantized_weights_trainable
 from prefpad.modeling.scorer import Layout, Scorer
 from prefpad.modeling.support import rope_threshold
 from prefpad.modeling.vocab import pad_vocabulary
@@ -63,7 +62,8 @@ class PrefPadTrainer(Steps, Checkpoints):
         self._text_tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
         tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
         use_chat_template(tokenizer, options.chat_template)
-        given["processing_class"], self._policy = processor, model
+        given["processing_class"] = processor
+        self._loaded = [loaded for loaded in (model, given.get("ref_model")) if loaded is not None]
         if self._with_images:
             say("The data has images, so it takes TRL's own path: padded, and without prefpad's reading and checks.")
             given["train_dataset"] = getattr(data, "dataset", data)
@@ -79,6 +79,8 @@ class PrefPadTrainer(Steps, Checkpoints):
         for loaded in (model, given.get("ref_model")):
             if loaded is not None:
                 keep_quantized_weights_trainable(loaded)
+                if args.disable_dropout:
+                    disable_functional_dropout(loaded)
 
         init_kwargs, args.model_init_kwargs = args.model_init_kwargs, None
         try:
@@ -200,7 +202,7 @@ class PrefPadTrainer(Steps, Checkpoints):
         if dataset is _HELD_OUT:
             return self._held_out
         training = not self._encoded
-        self._vocab_size = vocabulary_size(self._policy)
+        self._vocab_size = min(map(vocabulary_size, self._loaded))
         with ranks.failing_together():
             encoded = encode_dataset(
                 self._train_data if training else dataset,
@@ -212,9 +214,6 @@ class PrefPadTrainer(Steps, Checkpoints):
                 keep_columns=not args.remove_unused_columns,
             )
             self._check_columns(encoded, args)
-        if isinstance(encoded, EncodedStream) and args.dataloader_num_workers > 1:
-            args.dataloader_num_workers = 1
-            say("A stream is read by one loader worker, because more would each repeat it.")
         if training and self._holds_out:
             seed = args.seed if args.data_seed is None else args.data_seed
             encoded, self._held_out = split_validation(encoded, self._options.validation_pairs, seed)

@@ -9,6 +9,7 @@ from trl import DPOConfig, RewardConfig
 
 from prefpad.encode.limits import settings_from_config
 from prefpad.encode.settings import require_int
+from prefpad.modeling.memory import parse_budget
 from prefpad.notices import say
 
 
@@ -38,10 +39,7 @@ class Options:
     @classmethod
     def of(cls, args: Any) -> "Options":
         options = Options(**{f.name: getattr(args, f.name) for f in fields(Options) if hasattr(args, f.name)})
-        if isinstance(options.max_batch_tokens, str) and options.max_batch_tokens.isdigit():
-            options.max_batch_tokens = int(options.max_batch_tokens)
-        if options.max_batch_tokens != "auto":
-            require_int("max_batch_tokens", options.max_batch_tokens, 1)
+        options.max_batch_tokens = parse_budget(options.max_batch_tokens)
         require_int("validation_pairs", options.validation_pairs, 0)
         require_int("pad_vocab_to_multiple_of", options.pad_vocab_to_multiple_of, 1)
         settings_from_config(args, None, "dpo")

@@ -46,8 +46,7 @@ def encode_dataset(
     if keep_columns and source is not None and source.dataset is not None:
         own = source.dataset.remove_columns([name for name in source.dataset.column_names if name in SCHEMA.names])
         if own.column_names:
-            rows = own.select(column(dataset, "origin_number"), keep_in_memory=True)
-            dataset = concatenate_datasets([dataset, rows.flatten_indices(keep_in_memory=True)], axis=1)
+            dataset = concatenate_datasets([dataset, _in_memory(own, column(dataset, "origin_number"))], axis=1)
     return dataset
 
 
@@ -64,9 +63,13 @@ def split_validation(data: Encoded, most: int, seed: int) -> tuple[Encoded, Enco
     # Ranges are views of the mapped file. Picking single rows would have `datasets` write a copy later.
     gaps = [range(after + 1, before) for after, before in zip([-1, *held], [*held, len(data)], strict=True)]
     kept = concatenate_datasets([data.select(gap) for gap in gaps if gap])
-    return kept, data.select(held, keep_in_memory=True).flatten_indices(keep_in_memory=True)
+    return kept, _in_memory(data, held)
 
 
 def column(dataset: Dataset, name: str) -> np.ndarray:
     """A column of numbers, with NaN for a missing value."""
     return dataset.with_format("arrow", columns=[name])[:][name].to_numpy()
+
+
+def _in_memory(dataset: Dataset, rows: np.ndarray) -> Dataset:
+    return Dataset(dataset.with_format("arrow")[rows.tolist()])

@@ -73,6 +73,8 @@ class PrefPadDPOTrainer(PrefPadTrainer, DPOTrainer):
     def _why_coupled(self) -> str | None:
         if sorting := {"aot", "aot_unpaired"} & set(self.loss_types):
             return f"the {sorting.pop()!r} loss sorts the pairs of a batch"
+        if self.use_weighting and "sft" in self.loss_types:
+            return "`use_weighting` scales the 'sft' loss by the whole batch's weights"
         return "the MoE auxiliary loss is taken over the whole batch" if self.aux_loss_enabled else None
 
     def _check_columns(self, encoded: Encoded, args: Any) -> None:

@@ -6,13 +6,13 @@ import torch
 from accelerate.utils import is_peft_model
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoProcessor
+from transformers import AutoProcessor
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer.utils import create_model_from_path, model_accepts_images
 
 from prefpad.errors import PrefPadError
 from prefpad.modeling.head import LogitMap, TokenScores, chunked_head
-from prefpad.modeling.loading import adapter_config, load_config, load_tokenizer, loading
+from prefpad.modeling.loading import adapter_config, load_config, load_tokenizer, loading, model_class
 from prefpad.notices import warn
 from prefpad.trainers.sharding import check_shardable, mend_fsdp, shardable_quantization
 
@@ -50,12 +50,10 @@ def resolve_model(model: Any, args: Any, task: str, quantization: Any, *, peft: 
         options["device_map"] = None
 
     config = load_config(model, revision=revision, trust_remote_code=options["trust_remote_code"])
+    # For a model that also takes images, None stands for the checkpoint's own class.
+    builder = None if task == "dpo" and "vision_config" in config.sub_configs else model_class(config, task)
     if task == "reward":
-        builder, options["num_labels"] = AutoModelForSequenceClassification, 1
-    elif "vision_config" in config.sub_configs:
-        builder = None  # the checkpoint's own class
-    else:
-        builder = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        options["num_labels"] = 1
     name = model
     if adapter is not None:
         name, options["revision"] = adapter.base_model_name_or_path, adapter.revision

@@ -1,6 +1,5 @@
 """One batch through TRL's step: in one pass or several, in step with the other ranks, and with a finite loss."""
 
-import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,8 +9,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from prefpad.errors import PrefPadError
-from prefpad.modeling.memory import fit_token_budget, is_out_of_memory
+from prefpad.modeling.memory import fit_token_budget, halved_budget, is_out_of_memory
 from prefpad.modeling.work import WORK_KEY, Work
 from prefpad.notices import say, warn
 from prefpad.trainers import ranks
@@ -48,7 +46,7 @@ class Steps(Trainer):
                 if not is_out_of_memory(error) or not self._can_retry(current):
                     raise
             # Part of a gradient may have been added, so the whole optimizer step starts over.
-            self._lower_budget(current[WORK_KEY])
+            self._budget = halved_budget(current[WORK_KEY], self._packed)
             self._totals, again = totals, self._accumulated
             restore_metrics()
             model.zero_grad(set_to_none=True)
@@ -84,7 +82,7 @@ class Steps(Trainer):
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or not self._can_retry(inputs):
                     raise
-            self._lower_budget(inputs[WORK_KEY])
+            self._budget = halved_budget(inputs[WORK_KEY], self._packed)
             restore_metrics()
 
     def _in_passes(
@@ -159,19 +157,6 @@ class Steps(Trainer):
     def _can_retry(self, inputs: Batch) -> bool:
         """With several ranks, the others are already waiting in a collective call that this one has abandoned."""
         return WORK_KEY in inputs and self.accelerator.num_processes == 1 and self._why_unsplittable() is None
-
-    def _lower_budget(self, work: Work) -> None:
-        slots = work.part.cost(self._packed)
-        if work.part.pairs == 1:
-            raise PrefPadError(
-                f"{work.part.origins[0]}: out of memory on this one pair of {slots} tokens. Lower `max_length`, or "
-                "free memory with activation checkpointing, LoRA or 4-bit weights."
-            )
-        self._budget = slots // 2
-        warn(f"Out of memory at {slots} tokens in a pass. Trying again with `max_batch_tokens={self._budget}`.")
-        gc.collect()
-        if torch.accelerator.is_available():
-            torch.accelerator.empty_cache()
 
     def _describe_bad_loss(self, loss: torch.Tensor, inputs: Batch) -> str:
         rows = "; ".join(map(str, inputs[WORK_KEY].suspects())) if WORK_KEY in inputs else "this batch"

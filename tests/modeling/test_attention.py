@@ -1,0 +1,82 @@
+"""Both attention back ends against a dense mask built from the tree's paths."""
+
+import inspect
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention.varlen import varlen_attn
+
+from prefpad.collate.tree import plan_tree
+from prefpad.modeling import attention, check
+from prefpad.modeling.attention import TreeAttention
+from prefpad.modeling.check import SelfCheck, probe_pairs
+from prefpad.modeling.scorer import Layout, Scorer
+from tests.modeling.contract import plain_varlen
+from tests.tiny import tiny_model
+
+CPU = torch.device("cpu")
+SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=6)
+
+
+def dense(tree, query, key, value, window, softcap):
+    seen = torch.eye(len(query), dtype=torch.bool)
+    for path in tree.paths:
+        for depth, slot in enumerate(path):
+            seen[slot, path[max(depth + 1 - (window or 99), 0) : depth + 1]] = True
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * 0.3
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value)
+
+
+@pytest.mark.parametrize("varlen", [None, plain_varlen], ids=["portable", "varlen"])
+@settings(derandomize=True, max_examples=80, deadline=None)
+@given(SEQUENCES, st.sampled_from([None, 1, 4]), st.sampled_from([None, 1.5]), st.sampled_from([1, 2, 4]))
+def test_outputs_and_gradients_equal_dense_attention(varlen, sequences, window, softcap, key_heads):
+    tree, random = plan_tree([np.array(ids) for ids in sequences], multiple=4), torch.Generator().manual_seed(0)
+    real = max(path.max() for path in tree.paths) + 1
+    inputs = [
+        torch.randn(len(tree.input_ids), h, 8, generator=random).requires_grad_() for h in (4, key_heads, key_heads)
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "_BLOCK", 3)  # so that short segments span several blocks
+        found = TreeAttention(tree, CPU, varlen)(*inputs, scale=0.3, window=window, softcap=softcap)[:real]
+    expected, weights = dense(tree, *inputs, window, softcap)[:real], torch.randn(found.shape, generator=random)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        torch.autograd.grad(found, inputs, weights), torch.autograd.grad(expected, inputs, weights)
+    )
+
+
+def test_the_plain_version_takes_the_arguments_of_the_real_call():
+    ours, real = (list(inspect.signature(function).parameters) for function in (plain_varlen, varlen_attn))
+    assert ours[:7] == real[:7]
+    assert set(ours[7:]) - {"corner"} <= set(real)
+
+
+def halved_gradient(query, *args, **kwargs):
+    return plain_varlen(query / 2 + query.detach() / 2, *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "note"),
+    [
+        (plain_varlen, None),
+        (partial(plain_varlen, corner="upper"), "gave a wrong output"),
+        (halved_gradient, "gave a wrong gradient"),
+        (varlen_attn, "raised NotImplementedError"),  # the real call, which has no CPU kernel
+    ],
+)
+def test_the_self_check_takes_the_variable_length_call_only_if_it_is_right(mocker, tokenizer, kernel, note):
+    mocker.patch.object(check, "find_varlen", return_value=kernel)  # stands in for a GPU
+    scorer = Scorer(tiny_model("gemma3_text"), "dpo", 0)
+    self_check = SelfCheck(scorer, probe_pairs(scorer.base, tokenizer, "dpo"), CPU)
+    verdict = self_check.choose()
+    assert verdict.layout is Layout.PACKED
+    assert scorer.varlen is (None if note else kernel)
+    assert [note in text for text in verdict.notes] == ([True] if note else [])
+    assert self_check.measure(Layout.PACKED, scorer.varlen).largest < 1e-5
