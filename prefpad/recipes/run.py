@@ -1,0 +1,65 @@
+"""What both recipes do with a trainer: train, evaluate, save, and sum up."""
+
+from importlib.resources import files
+from typing import Any
+
+from prefpad.notices import printable
+from prefpad.trainers.config import has_fast_bf16
+
+# The settings of a run that names no data.
+DEMO = {
+    "dataset_name": str(files("prefpad.recipes") / "sample.jsonl"),  # 80 pairs, model-written and model-labelled
+    "num_train_epochs": 2,
+    "per_device_train_batch_size": 8,
+    "logging_steps": 4,
+    "eval_strategy": "steps",
+    "eval_steps": 4,
+    "eval_on_start": True,
+    "save_strategy": "no",
+}
+
+
+def small_lora() -> dict[str, Any]:
+    """The model of a run that names none."""
+    return {
+        "model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "use_peft": True,
+        "dtype": "bfloat16" if has_fast_bf16() else "float32",
+    }
+
+
+def train_and_save(trainer: Any, dataset_name: str | None, accuracy_key: str) -> None:
+    args = trainer.args
+    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    trainer.save_model()
+    evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    if trainer.eval_dataset is not None and (trainer.state.global_step not in evaluated or args.load_best_model_at_end):
+        trainer.evaluate()
+    if args.push_to_hub:
+        trainer.push_to_hub(dataset_name=dataset_name)
+    if trainer.is_world_process_zero():
+        print(printable(summary(trainer.state.log_history, accuracy_key, args.output_dir)))
+    trainer.accelerator.wait_for_everyone()
+    trainer.end()  # a process group that is left open can abort the process as it exits
+
+
+def summary(history: list[dict[str, float]], accuracy_key: str, output_dir: str) -> str:
+    def course(key: str, form: str) -> str:
+        values = [format(entry[key], form) for entry in history if key in entry]
+        return " -> ".join(values if len(values) <= 5 else [values[0], "...", values[-1]])
+
+    end = max(index for index, entry in enumerate(history) if "train_runtime" in entry)
+    start = max((index for index, entry in enumerate(history[:end]) if "train_runtime" in entry), default=0)
+    last = history[end]
+    seconds = last["train_runtime"] - sum(entry.get("eval_runtime", 0) for entry in history[start:end])
+    lines = {
+        "training loss": course("loss", ".3f") or f"{last['train_loss']:.3f}",
+        "held-out loss": course("eval_loss", ".3f"),
+        "held-out reward accuracy": course(f"eval_{accuracy_key}", ".0%"),
+    }
+    if last.get("pairs"):
+        computed, padded = last["tokens/computed"], last["tokens/padded"]
+        lines["pairs a second"] = f"{last['pairs'] / seconds:.2f}" if seconds > 0 else ""
+        lines["compute saved"] = f"{1 - computed / padded:.0%} ({computed:,} tokens for {padded:,} padded slots)"
+    lines["saved to"] = output_dir
+    return "\n".join(["", *(f"{name:>25}  {value}" for name, value in lines.items() if value)])
