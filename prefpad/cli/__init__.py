@@ -6,6 +6,8 @@ from prefpad.cli.convert import convert
 from prefpad.cli.env import ENV_CONTEXT, env
 from prefpad.cli.inspect import inspect
 from prefpad.cli.prepare import prepare
+from prefpad.cli.score import score
+from prefpad.cli.verify import verify
 from prefpad.errors import exit_on_error
 
 app = typer.Typer(
@@ -17,6 +19,8 @@ app = typer.Typer(
 app.command()(inspect)
 app.command()(convert)
 app.command()(prepare)
+app.command()(verify)
+app.command()(score)
 app.command(context_settings=ENV_CONTEXT)(env)
 
 

@@ -1,0 +1,32 @@
+"""The options of the commands that load weights."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+_PANEL = "Model"
+
+
+class Dtype(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+ModelOption = Annotated[
+    str, typer.Option("--model", help="A model or an adapter, by Hub name or path.", rich_help_panel=_PANEL)
+]
+AdapterOption = Annotated[
+    str | None, typer.Option("--adapter", help="A PEFT adapter to put on the model.", rich_help_panel=_PANEL)
+]
+DeviceOption = Annotated[
+    str | None, typer.Option("--device", help="By default the GPU, if there is one.", rich_help_panel=_PANEL)
+]
+DtypeOption = Annotated[
+    Dtype | None,
+    typer.Option("--dtype", help="By default the checkpoint's on a GPU, and float32 on a CPU.", rich_help_panel=_PANEL),
+]
+FourBitOption = Annotated[
+    bool, typer.Option("--load-in-4bit", help="Quantize to NF4, as for QLoRA.", rich_help_panel=_PANEL)
+]

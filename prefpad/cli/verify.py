@@ -1,0 +1,73 @@
+"""`prefpad verify`: the trainers' self-check, with its figures shown."""
+
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from prefpad.cli import encode_options as encoding
+from prefpad.cli import model_options as weights
+from prefpad.cli import source_options as reading
+from prefpad.errors import PrefPadError
+from prefpad.notices import printable
+
+
+def verify(
+    model: weights.ModelOption,
+    source: Annotated[
+        str | None, typer.Argument(metavar="[SOURCE]", help="Data to check with. By default, random tokens.")
+    ] = None,
+    adapter: weights.AdapterOption = None,
+    task: Annotated[encoding.Task | None, typer.Option(help="By default, what the checkpoint was saved as.")] = None,
+    pairs: Annotated[int, typer.Option(help="How many of the data's first pairs make the batch.", min=1)] = 4,
+    device: weights.DeviceOption = None,
+    dtype: weights.DtypeOption = None,
+    load_in_4bit: weights.FourBitOption = False,
+    trust_remote_code: encoding.TrustRemoteCodeOption = False,
+    split: reading.SplitOption = None,
+    config: reading.ConfigOption = None,
+    columns: reading.ColumnsOption = None,
+    max_length: encoding.MaxLengthOption = 1024,
+) -> None:
+    """Compare right padding, left padding and packing with each sequence scored alone, on your model and device."""
+    from prefpad.data import open_source
+    from prefpad.encode.encoder import Account, Encoder
+    from prefpad.encode.source import encode_source
+    from prefpad.modeling.inference import Judge, Placement, task_of
+    from prefpad.modeling.scorer import Layout
+    from prefpad.report.scores import with_context
+
+    data = None if source is None else open_source(source, split=split, config=config, columns=columns)
+    kind = task.value if task else task_of(adapter or model, trust_remote_code=trust_remote_code)
+    tokenizer, settings = encoding.tokenizer_and_settings(
+        adapter or model, task=kind, max_length=max_length, trust_remote_code=trust_remote_code
+    )
+    judge = Judge(
+        model, adapter, tokenizer, kind, Placement(device, dtype and dtype.value, load_in_4bit, trust_remote_code)
+    )
+    check = judge.self_check()
+    verdict = check.choose()  # on the probe, as a trainer would choose
+    if data is not None:
+        encoder = Encoder(tokenizer, settings)
+        first = islice(encode_source(data, encoder, Account()), pairs)
+        check = judge.self_check([with_context(item.fitted, encoder.frame, kind) for item in first])
+    packed, varlen = verdict.layout is Layout.PACKED, judge.scorer.varlen
+    found = {
+        "right": check.measure(Layout.PADDED if packed else verdict.layout),
+        "left": check.measure_left(),
+        "packed": check.measure(Layout.PACKED, varlen) if packed else None,
+    }
+    scores = "rewards" if kind == "reward" else "per-token log-probs"
+    print(printable(f"{judge.name} on {judge.device} in {check.dtype}: {scores}, against each sequence alone"))
+    print(f"{'layout':8}{'largest':>10}{'mean':>10}{'mean allowed':>14}")
+    for name, gap in found.items():
+        figures = gap and f"{gap.largest:10.2g}{gap.mean:10.2g}{gap.allowed:14.2g}  {'ok' if gap.ok else 'WRONG'}"
+        print(f"{name:8}{figures or '  not for this model'}")
+    how = f"packed, with {'variable-length' if varlen else 'portable'} attention" if packed else "padded on the right"
+    print(printable("\n".join([f"Training will be {how}{'' if packed else f': {verdict.reason}'}.", *verdict.notes])))
+    used = found["packed" if packed else "right"]
+    if used is None or not used.ok:
+        raise PrefPadError(
+            "In that layout a sequence's score depends on its batch. Try --dtype float32 to tell rounding from a fault; "
+            "if the difference stays, train with `packing=False`, or, if padding is wrong too, with another model."
+        )
