@@ -24,8 +24,8 @@ def test_variable_length_attention_is_chosen_and_right(tokenizer, family, dtype)
     check = SelfCheck(scorer, probe_pairs(scorer.base, tokenizer, "dpo"), torch.device("cuda"))
     verdict = check.choose()
     assert (verdict.layout, verdict.notes) == (Layout.PACKED, [])
-    assert scorer.varlen is not None
-    assert check.measure(Layout.PACKED, scorer.varlen).ok
+    assert scorer.kernels.varlen is not None
+    assert check.measure(Layout.PACKED, scorer.kernels).ok
 
 
 @pytest.mark.parametrize("task", ["dpo", "reward"])

@@ -51,11 +51,11 @@ def verify(
         encoder = Encoder(tokenizer, settings)
         first = islice(encode_source(data, encoder, Account()), pairs)
         check = judge.self_check([with_context(item.fitted, encoder.frame, kind) for item in first])
-    packed, varlen = verdict.layout is Layout.PACKED, judge.scorer.varlen
+    packed, kernels = verdict.layout is Layout.PACKED, judge.scorer.kernels
     found = {
         "right": check.measure(Layout.PADDED if packed else verdict.layout),
         "left": check.measure_left(),
-        "packed": check.measure(Layout.PACKED, varlen) if packed else None,
+        "packed": check.measure(Layout.PACKED, kernels) if packed else None,
     }
     scores = "rewards" if kind == "reward" else "per-token log-probs"
     print(printable(f"{judge.name} on {judge.device} in {check.dtype}: {scores}, against each sequence alone"))
@@ -63,7 +63,7 @@ def verify(
     for name, gap in found.items():
         figures = gap and f"{gap.largest:10.2g}{gap.mean:10.2g}{gap.allowed:14.2g}  {'ok' if gap.ok else 'WRONG'}"
         print(f"{name:8}{figures or '  not for this model'}")
-    how = f"packed, with {'variable-length' if varlen else 'portable'} attention" if packed else "padded on the right"
+    how = f"packed, attending by {kernels}" if packed else "padded on the right"
     print(printable("\n".join([f"Training will be {how}{'' if packed else f': {verdict.reason}'}.", *verdict.notes])))
     used = found["packed" if packed else "right"]
     if used is None or not used.ok:

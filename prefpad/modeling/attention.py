@@ -1,12 +1,12 @@
 """Attention over a packed tree: each segment attends to its ancestors and, causally, to itself.
 
-Both back ends start from one gather that lays each segment's keys side by side. `varlen` is then a single CUDA call.
-`portable` calls SDPA for each segment and runs on any device. Neither builds a mask over the whole row.
+Every back end starts from one gather that lays each segment's keys side by side. `varlen` is then a single CUDA call.
+The portable ones loop over the segments, with SDPA or with plain matrix products. None builds a mask over the row.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,25 @@ from torch import Tensor
 from prefpad.collate.tree import Tree
 
 _BLOCK = 512  # queries in one masked call, which bounds the mask and lets a window skip old keys
+_CPU_BLOCK = 128  # the same for matrix products on a CPU, whose scores should stay in cache
+_PRODUCT_KEYS = 2048  # products keep their weights for the backward pass, so longer paths go to SDPA
+
+
+class Kernels(NamedTuple):
+    """The faster back ends that have passed the self-check. With neither, SDPA is used."""
+
+    varlen: Callable[..., Any] | None = None
+    products: bool = False
+
+    def __str__(self) -> str:
+        return "variable-length attention" if self.varlen else "matrix products" if self.products else "SDPA"
 
 
 class TreeAttention:
     """One batch's attention. It takes `[tokens, heads, head_dim]` tensors, and serves every layer and pass."""
 
-    def __init__(self, tree: Tree, device: torch.device, varlen: Callable[..., Any] | None = None) -> None:
-        self.varlen = varlen
+    def __init__(self, tree: Tree, device: torch.device, kernels: Kernels) -> None:
+        self.varlen, self.products = kernels
         self.device = device
         self.query_lengths = tree.lengths
         self.key_lengths = [len(context) for context in tree.contexts]
@@ -41,87 +53,114 @@ class TreeAttention:
         dropout: float = 0.0,
     ) -> Tensor:
         """`window` counts the tokens that a query sees along its path, itself included."""
-        kind = query.device.type
+        kind, longest = query.device.type, max(self.key_lengths)
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
         slots = self.key_slots.to(key.device)  # layers of one model can sit on several devices
-        query, key, value = (
-            query.to(dtype),
-            key.to(dtype).index_select(0, slots),
-            value.to(dtype).index_select(0, slots),
-        )
-        if window is not None and window >= max(self.key_lengths):
-            window = None
+        query, (key, value) = query.to(dtype), (tensor.to(dtype).index_select(0, slots) for tensor in (key, value))
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        window = None if window is None or window >= longest else window
         if self.varlen is not None and softcap is None and not dropout:
             starts_q, starts_k = (starts.to(query.device) for starts in self._starts)
             return self.varlen(
-                *(query.contiguous(), key, value, starts_q, starts_k, max(self.query_lengths), max(self.key_lengths)),
+                *(query.contiguous(), key, value, starts_q, starts_k, max(self.query_lengths), longest),
                 scale=scale,
                 window_size=(-1 if window is None else window - 1, 0),
                 enable_gqa=query.shape[1] != key.shape[1],
             )
-        segments = zip(
-            query.split(self.query_lengths), key.split(self.key_lengths), value.split(self.key_lengths), strict=True
-        )
-        return torch.cat(
-            [out for q, k, v in segments for out in self._segment(q, k, v, scale, window, softcap, dropout)]
-        )
+        if softcap is not None or (self.products and longest <= _PRODUCT_KEYS):
+            return self._by_products(query, key, value, scale, window, softcap, dropout)
+        return self._by_sdpa(query, key, value, scale, window, dropout)
 
     @cached_property
     def _starts(self) -> list[Tensor]:
         both = (self.query_lengths, self.key_lengths)
         return [torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=self.device) for lengths in both]
 
-    def _segment(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, cap: float | None, drop: float
-    ) -> list[Tensor]:
-        ancestors = len(k) - len(q)
-        if ancestors <= len(q) and window is None and cap is None:
-            # SDPA's own causal flag skips half of the work, but only on a square. Blank queries make it one.
-            square = F.pad(q, (0, 0, 0, 0, ancestors, 0)) if ancestors else q
-            return [_attend(square, k, v, None, scale, None, drop)[ancestors:]]
-        outputs, end = [], ancestors
-        for block in q.split(_BLOCK):
-            start = 0 if window is None else max(end - window + 1, 0)
-            end += len(block)
-            mask = self._mask(window, q)[-len(block) :, start - end :]
-            outputs.append(_attend(block, k[start:end], v[start:end], mask, scale, cap, drop))
-        return outputs
+    def _by_sdpa(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, drop: float
+    ) -> Tensor:
+        if query.device.type != "cpu":  # CUDA's fused kernels take grouped heads or a mask, but not both
+            key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+        options = {"dropout_p": drop, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        outputs = []
+        for q, k, v in self._segments(*(tensor.transpose(0, 1)[None] for tensor in (query, key, value)), axis=2):
+            ancestors = k.shape[2] - q.shape[2]
+            if ancestors <= q.shape[2] and window is None:
+                # SDPA's own causal flag skips half of the work, but only on a square. Blank queries make it one.
+                square = F.pad(q, (0, 0, ancestors, 0)) if ancestors else q
+                outputs.append(
+                    F.scaled_dot_product_attention(square, k, v, is_causal=True, **options)[:, :, ancestors:]
+                )
+                continue
+            for block, keys, mask in self._blocks(q, k, 2, _BLOCK, window):
+                outputs.append(F.scaled_dot_product_attention(block, k[:, :, keys], v[:, :, keys], mask, **options))
+        return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
-    def _mask(self, window: int | None, like: Tensor) -> Tensor:
+    def _by_products(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        drop: float,
+    ) -> Tensor:
+        """What transformers calls eager attention. The query heads of a group are folded into one matrix's rows."""
+        size, outputs = _CPU_BLOCK if query.device.type == "cpu" else _BLOCK, []
+        heads_first = (query.unflatten(1, (key.shape[1], -1)), key, value)
+        for q, k, v in self._segments(*(tensor.transpose(0, 1).contiguous() for tensor in heads_first), axis=1):
+            for block, keys, mask in self._blocks(q, k, 1, size, window, repeat=q.shape[2]):
+                rows, columns = block.flatten(1, 2), k[:, keys].transpose(1, 2)
+                if cap is None:
+                    scores = torch.baddbmm(mask, rows, columns, alpha=scale)
+                else:
+                    scores = cap * torch.tanh(rows @ columns * (scale / cap)) + mask
+                weights = F.dropout(scores.softmax(-1).to(v.dtype), drop)
+                outputs.append(torch.bmm(weights, v[:, keys]))
+        return torch.cat(outputs, dim=1).unflatten(1, (len(query), -1)).transpose(0, 1).flatten(1, 2)
+
+    def _segments(
+        self, query: Tensor, key: Tensor, value: Tensor, axis: int
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        keys, values = (tensor.split(self.key_lengths, axis) for tensor in (key, value))
+        return zip(query.split(self.query_lengths, axis), keys, values, strict=True)
+
+    def _blocks(
+        self, q: Tensor, k: Tensor, axis: int, size: int, window: int | None, repeat: int = 1
+    ) -> Iterator[tuple[Tensor, slice, Tensor]]:
+        """A segment's queries, `size` at a time, each with the keys that they can see and their mask."""
+        end, mask = k.shape[axis] - q.shape[axis], self._mask(size, window, repeat, q)
+        for block in q.split(size, axis):
+            start = 0 if window is None else max(end - window + 1, 0)
+            end += block.shape[axis]
+            yield block, slice(start, end), mask[-block.shape[axis] * repeat :, start - end :]
+
+    def _mask(self, size: int, window: int | None, repeat: int, like: Tensor) -> Tensor:
         """One additive mask, causal from the lower right. Any lower-right corner of it is the mask of that size."""
-        key = (window, like.dtype, like.device)
+        key = (size, window, repeat, like.dtype, like.device)
         if key not in self._masks:
-            rows, columns = min(max(self.query_lengths), _BLOCK), max(self.key_lengths)
+            rows, columns = min(max(self.query_lengths), size), max(self.key_lengths)
             if window is not None:
                 columns = min(columns, window + rows - 1)
             seen = torch.ones(rows, columns, dtype=torch.bool, device=like.device).tril(columns - rows)
             if window is not None:
                 seen = seen.triu(columns - rows - window + 1)
-            self._masks[key] = torch.zeros_like(seen, dtype=like.dtype).masked_fill(~seen, float("-inf"))
+            mask = torch.zeros_like(seen, dtype=like.dtype).masked_fill(~seen, float("-inf"))
+            self._masks[key] = mask.repeat_interleave(repeat, dim=0)
         return self._masks[key]
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, softcap: float | None, dropout: float
-) -> Tensor:
-    groups = q.shape[1] // k.shape[1]
-    # CUDA's fused kernels take grouped heads or a mask, but not both.
-    if groups > 1 and (softcap is not None or q.device.type != "cpu"):
-        k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    if softcap is None:
-        out = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
-    else:
-        scores = q @ k.transpose(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
-        weights = (softcap * torch.tanh(scores / softcap) + mask).softmax(-1, dtype=torch.float32)
-        out = F.dropout(weights.to(v.dtype), dropout) @ v
-    return out[0].transpose(0, 1)
+def products_are_faster(device: torch.device, dtype: torch.dtype) -> bool:
+    """With AVX512-BF16 but no AMX, bf16 matrix products run at full speed, and SDPA's own kernel at half of it."""
+    if device.type != "cpu" or dtype != torch.bfloat16:
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_bf16")
 
 
 def find_varlen(device: torch.device, dtype: torch.dtype) -> Callable[..., Any] | None:
-    """PyTorch's variable-length flash attention, where the device and dtype have it. The self-check has the last word."""
+    """PyTorch's variable-length flash attention, where the device and dtype have it. The self-check decides."""
     if device.type != "cuda" or dtype not in (torch.float16, torch.bfloat16):
         return None
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):

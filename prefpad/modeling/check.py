@@ -17,7 +17,7 @@ from prefpad.encode.limits import position_limit, vocabulary_size
 from prefpad.encode.settings import Frame
 from prefpad.encode.tokens import TokenPair
 from prefpad.modeling import support
-from prefpad.modeling.attention import TreeAttention, find_varlen
+from prefpad.modeling.attention import Kernels, TreeAttention, find_varlen, products_are_faster
 from prefpad.modeling.dispatch import ROUTE_KEY, Route
 from prefpad.modeling.memory import is_out_of_memory
 from prefpad.modeling.scorer import Layout, Scorer
@@ -83,6 +83,7 @@ class SelfCheck:
         self.scorer, self.pairs, self.device, self.everywhere = scorer, pairs, device, everywhere
         self.plan = Plan.of_pairs(pairs, scorer.pad_id)
         self.dtype = compute_dtype(scorer.base, device)
+        self._logit_size = 0.0
         with evaluating(scorer.model):
             self.alone = torch.cat([self._alone(row) for row in range(2 * len(pairs))])
 
@@ -95,6 +96,9 @@ class SelfCheck:
             difference, reason = self.try_packed(notes)
             if self.everywhere(reason is None):
                 assert difference is not None
+                # On every rank or on none, because under FSDP a pass is a series of collective calls.
+                if self.everywhere(products_are_faster(self.device, self.dtype)):
+                    difference = self._try_products(difference, notes)
                 return Verdict(Layout.PACKED, difference, None, notes)
             reason = reason or "the packed pass failed its check on another rank"
         if native is None:
@@ -123,13 +127,22 @@ class SelfCheck:
         if (varlen := find_varlen(self.device, self.dtype)) is not None:
             fault = varlen_fault(varlen, self.plan, route, self.device, self.dtype)
             if fault is None:
-                self.scorer.use(Layout.PACKED, varlen)
+                self.scorer.use(Layout.PACKED, Kernels(varlen))
             else:
                 notes.append(f"Variable-length attention {fault}, so the portable attention is used.")
         return difference, None
 
-    def measure(self, layout: Layout, varlen: Callable[..., Any] | None = None) -> Difference:
-        self.scorer.use(layout, varlen)
+    def _try_products(self, with_sdpa: Difference, notes: list[str]) -> Difference:
+        """Products round attention scores to bf16, which a model with very large scores does not bear."""
+        difference = self.measure(Layout.PACKED, Kernels(products=True))
+        if difference.ok:
+            return difference
+        notes.append("Attention by matrix products rounds too coarsely for this model, so the slower SDPA is used.")
+        self.scorer.use(Layout.PACKED)
+        return with_sdpa
+
+    def measure(self, layout: Layout, kernels: Kernels | None = None) -> Difference:
+        self.scorer.use(layout, kernels)
         with evaluating(self.scorer.model):
             scores = self.scorer.run(Work(self.plan), self.device).float().cpu()
         if self.scorer.task == "reward":
@@ -161,6 +174,7 @@ class SelfCheck:
         logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0]
         if self.scorer.task == "reward":
             return logits.float().cpu()
+        self._logit_size = max(self._logit_size, logits[-1].amax().abs().item())
         return _log_probs(logits[-ids.shape[1] :][where - 1], wanted)
 
     def _compare(self, scores: Tensor) -> Difference:
@@ -168,6 +182,7 @@ class SelfCheck:
         spread = self.alone.square().mean().sqrt() if self.scorer.task == "reward" else self.alone.std()
         tf32 = self.dtype == torch.float32 and self.device.type != "cpu" and _tf32_allowed()
         share, constant = _TOLERANCE.get(torch.float16 if tf32 else self.dtype, _TOLERANCE[torch.float32])
+        constant += torch.finfo(self.dtype).eps / 4 * self._logit_size  # GPT-2's lie near -100, where bf16 steps by 0.5
         return Difference(gaps.max().item(), gaps.mean().item(), share * spread.item() + constant)
 
 
@@ -190,7 +205,7 @@ def varlen_fault(
             wanted = [expected, *torch.autograd.grad(expected, exact, weights.float())]
             try:
                 leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in inputs]
-                output = TreeAttention(tree, device, varlen)(*leaves, window=call.window)
+                output = TreeAttention(tree, device, Kernels(varlen))(*leaves, window=call.window)
                 found = [output, *torch.autograd.grad(output, leaves, weights.to(device))]
             except (RuntimeError, TypeError, ValueError) as error:
                 return f"raised {type(error).__name__}: {error}"

@@ -24,6 +24,7 @@ from prefpad.collate.pad import round_up
 from prefpad.collate.plan import Plan
 from prefpad.encode.limits import position_limit
 from prefpad.modeling import dispatch
+from prefpad.modeling.attention import Kernels
 from prefpad.modeling.head import LogitMap, TokenScores, chunked_head, scores_from_logits
 from prefpad.modeling.work import WORK_KEY, Work
 
@@ -59,7 +60,7 @@ class Scorer:
         self.task, self.pad_id, self.head = task, pad_id, head
         self.layout = Layout.NATIVE
         self.device = torch.device("cpu")  # follows each batch
-        self.varlen: Callable[..., Any] | None = None
+        self.kernels = Kernels()
         self.last_route: dispatch.Route | None = None
         self.virtual_tokens = self.base is not model and model.active_peft_config.is_prompt_learning
         self.attention_modules = dispatch.attention_modules(self.base)
@@ -76,8 +77,8 @@ class Scorer:
 
         self.base.forward = types.MethodType(forward, self.base)
 
-    def use(self, layout: Layout, varlen: Callable[..., Any] | None = None) -> None:
-        self.layout, self.varlen = layout, varlen
+    def use(self, layout: Layout, kernels: Kernels | None = None) -> None:
+        self.layout, self.kernels = layout, kernels or Kernels()
         if layout is Layout.PACKED:
             dispatch.add_hooks(self.attention_modules)
 
@@ -143,7 +144,7 @@ class Scorer:
             inputs, slots = self._padded(work.part, given)
             return self.base.base_model(**inputs, **extra), slots
         tree = work.part.tree
-        self.last_route = route = dispatch.Route(work.attention(self.device, self.varlen))
+        self.last_route = route = dispatch.Route(work.attention(self.device, self.kernels))
         inputs = {
             "input_ids": self._tensor(tree.input_ids)[None],
             "position_ids": self._tensor(tree.position_ids)[None],

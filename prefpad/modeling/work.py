@@ -5,7 +5,7 @@ the current pass appear as constants: zero at first, then their real scores. Eac
 share of the gradient, and the last one yields the loss and the metrics of the whole batch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from prefpad.collate.plan import Plan
 from prefpad.data.records import Origin
-from prefpad.modeling.attention import TreeAttention
+from prefpad.modeling.attention import Kernels, TreeAttention
 
 WORK_KEY = "prefpad_work"
 
@@ -37,11 +37,11 @@ class Work:
         """The next model to be called is the pass's first."""
         self._calls = 0
 
-    def attention(self, device: torch.device, varlen: Callable[..., Any] | None) -> TreeAttention:
+    def attention(self, device: torch.device, kernels: Kernels) -> TreeAttention:
         """Built once for the policy and the reference."""
-        if (device, varlen) not in self._attention:
-            self._attention[device, varlen] = TreeAttention(self.part.tree, device, varlen)
-        return self._attention[device, varlen]
+        if (device, kernels) not in self._attention:
+            self._attention[device, kernels] = TreeAttention(self.part.tree, device, kernels)
+        return self._attention[device, kernels]
 
     def place(self, values: Sequence[Tensor], index: Sequence[np.ndarray], shape: tuple[int, ...]) -> list[Tensor]:
         """Put this pass's values into tensors for the whole batch. A pass calls the same models in the same order."""

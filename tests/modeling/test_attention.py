@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from prefpad.collate.tree import plan_tree
 from prefpad.modeling import attention, check
-from prefpad.modeling.attention import TreeAttention
+from prefpad.modeling.attention import Kernels, TreeAttention
 from prefpad.modeling.check import SelfCheck, probe_pairs
 from prefpad.modeling.scorer import Layout, Scorer
 from tests.modeling.contract import plain_varlen
@@ -33,10 +33,10 @@ def dense(tree, query, key, value, window, softcap):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value)
 
 
-@pytest.mark.parametrize("varlen", [None, plain_varlen], ids=["portable", "varlen"])
+@pytest.mark.parametrize("back_end", ["sdpa", "products", "varlen"])
 @settings(derandomize=True, max_examples=80, deadline=None)
 @given(SEQUENCES, st.sampled_from([None, 1, 4]), st.sampled_from([None, 1.5]), st.sampled_from([1, 2, 4]))
-def test_outputs_and_gradients_equal_dense_attention(varlen, sequences, window, softcap, key_heads):
+def test_outputs_and_gradients_equal_dense_attention(back_end, sequences, window, softcap, key_heads):
     tree, random = plan_tree([np.array(ids) for ids in sequences], multiple=4), torch.Generator().manual_seed(0)
     real = max(path.max() for path in tree.paths) + 1
     inputs = [
@@ -44,7 +44,9 @@ def test_outputs_and_gradients_equal_dense_attention(varlen, sequences, window, 
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "_BLOCK", 3)  # so that short segments span several blocks
-        found = TreeAttention(tree, CPU, varlen)(*inputs, scale=0.3, window=window, softcap=softcap)[:real]
+        patch.setattr(attention, "_CPU_BLOCK", 3)
+        kernels = Kernels(plain_varlen if back_end == "varlen" else None, back_end == "products")
+        found = TreeAttention(tree, CPU, kernels)(*inputs, scale=0.3, window=window, softcap=softcap)[:real]
     expected, weights = dense(tree, *inputs, window, softcap)[:real], torch.randn(found.shape, generator=random)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
@@ -77,6 +79,17 @@ def test_the_self_check_takes_the_variable_length_call_only_if_it_is_right(mocke
     self_check = SelfCheck(scorer, probe_pairs(scorer.base, tokenizer, "dpo"), CPU)
     verdict = self_check.choose()
     assert verdict.layout is Layout.PACKED
-    assert scorer.varlen is (None if note else kernel)
+    assert scorer.kernels.varlen is (None if note else kernel)
     assert [note in text for text in verdict.notes] == ([True] if note else [])
-    assert self_check.measure(Layout.PACKED, scorer.varlen).largest < 1e-5
+    assert self_check.measure(Layout.PACKED, scorer.kernels).largest < 1e-5
+
+
+@pytest.mark.parametrize("offset", [0.0, 600.0])
+def test_matrix_products_are_used_only_where_bf16_scores_are_fine_enough(mocker, tokenizer, offset):
+    mocker.patch.object(check, "products_are_faster", return_value=True)  # stands in for such a CPU
+    model = tiny_model("gpt2")
+    for block in model.transformer.h:  # a bias on the keys adds the same large number to all of a query's scores
+        block.attn.c_attn.bias.data[32:64] = offset
+    scorer = Scorer(model.bfloat16(), "dpo", 0)
+    verdict = SelfCheck(scorer, probe_pairs(model, tokenizer, "dpo"), CPU).choose()
+    assert (verdict.layout, scorer.kernels.products, bool(verdict.notes)) == (Layout.PACKED, not offset, bool(offset))
