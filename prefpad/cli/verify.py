@@ -68,6 +68,6 @@ def verify(
     used = found["packed" if packed else "right"]
     if used is None or not used.ok:
         raise PrefPadError(
-            "In that layout a sequence's score depends on its batch. Try --dtype float32 to tell rounding from a fault; "
+            "In that layout a sequence's score depends on its batch. Try --dtype float32 to rule out rounding; "
             "if the difference stays, train with `packing=False`, or, if padding is wrong too, with another model."
         )

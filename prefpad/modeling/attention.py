@@ -81,9 +81,9 @@ class TreeAttention:
     ) -> Tensor:
         if query.device.type != "cpu":  # CUDA's fused kernels take grouped heads or a mask, but not both
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-        options = {"dropout_p": drop, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        options: dict[str, Any] = {"dropout_p": drop, "scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
         outputs = []
-        for q, k, v in self._segments(*(tensor.transpose(0, 1)[None] for tensor in (query, key, value)), axis=2):
+        for q, k, v in self._segments([tensor.transpose(0, 1)[None] for tensor in (query, key, value)], axis=2):
             ancestors = k.shape[2] - q.shape[2]
             if ancestors <= q.shape[2] and window is None:
                 # SDPA's own causal flag skips half of the work, but only on a square. Blank queries make it one.
@@ -109,7 +109,7 @@ class TreeAttention:
         """What transformers calls eager attention. The query heads of a group are folded into one matrix's rows."""
         size, outputs = _CPU_BLOCK if query.device.type == "cpu" else _BLOCK, []
         heads_first = (query.unflatten(1, (key.shape[1], -1)), key, value)
-        for q, k, v in self._segments(*(tensor.transpose(0, 1).contiguous() for tensor in heads_first), axis=1):
+        for q, k, v in self._segments([tensor.transpose(0, 1).contiguous() for tensor in heads_first], axis=1):
             for block, keys, mask in self._blocks(q, k, 1, size, window, repeat=q.shape[2]):
                 rows, columns = block.flatten(1, 2), k[:, keys].transpose(1, 2)
                 if cap is None:
@@ -120,11 +120,9 @@ class TreeAttention:
                 outputs.append(torch.bmm(weights, v[:, keys]))
         return torch.cat(outputs, dim=1).unflatten(1, (len(query), -1)).transpose(0, 1).flatten(1, 2)
 
-    def _segments(
-        self, query: Tensor, key: Tensor, value: Tensor, axis: int
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        keys, values = (tensor.split(self.key_lengths, axis) for tensor in (key, value))
-        return zip(query.split(self.query_lengths, axis), keys, values, strict=True)
+    def _segments(self, qkv: list[Tensor], axis: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        keys, values = (tensor.split(self.key_lengths, axis) for tensor in qkv[1:])
+        return zip(qkv[0].split(self.query_lengths, axis), keys, values, strict=True)
 
     def _blocks(
         self, q: Tensor, k: Tensor, axis: int, size: int, window: int | None, repeat: int = 1

@@ -59,14 +59,16 @@ def probe_pairs(model: Any, tokenizer: Any, task: str) -> list[TokenPair]:
     start, end = (np.array(ids, dtype=np.int64) for ids in (frame.prefix, frame.suffix))
     a, b, c, d, e, f = (random.choice(plain, unit * size) for size in (2, 3, 1, 2, 3, 1))
     pairs = [([a, b], [d, c], [d, e]), ([a, b], [f], [f, d]), ([a, c], [e, f], [b]), ([f], [c], [e, a, d])]
+    prompt_end, reply_end = end if seq2seq else end[:0], end if seq2seq or frame.encoder else end[:0]
     return [
         TokenPair(
-            np.concatenate([start, *prompt, end if seq2seq else end[:0]]),
-            *(np.concatenate([*reply, end if seq2seq or frame.encoder else end[:0]]) for reply in replies),
-            origin=Origin("the self-check", index, "row"),
-            numbers={},
+            np.concatenate([start, *prompt, prompt_end]),
+            np.concatenate([*chosen, reply_end]),
+            np.concatenate([*rejected, reply_end]),
+            Origin("the self-check", index, "row"),
+            {},
         )
-        for index, (prompt, *replies) in enumerate(pairs)
+        for index, (prompt, chosen, rejected) in enumerate(pairs)
     ]
 
 
@@ -93,7 +95,7 @@ class SelfCheck:
         native = support.needs_own_forward(self.scorer)
         reason = native or against_packing or support.obstacle_to_packing(self.scorer)
         if reason is None:
-            difference, reason = self.try_packed(notes)
+            difference, reason = self._try_packed(notes)
             if self.everywhere(reason is None):
                 assert difference is not None
                 # On every rank or on none, because under FSDP a pass is a series of collective calls.
@@ -108,7 +110,7 @@ class SelfCheck:
             notes.append("Its head does more than a linear layer, so whole logits are kept, which takes more memory.")
         return Verdict(Layout.NATIVE, self.measure(Layout.NATIVE), reason, notes)
 
-    def try_packed(self, notes: list[str]) -> tuple[Difference | None, str | None]:
+    def _try_packed(self, notes: list[str]) -> tuple[Difference | None, str | None]:
         """The packed layout's difference, and the reason not to use it, if there is one."""
         try:
             difference = self.measure(Layout.PACKED)
@@ -182,7 +184,8 @@ class SelfCheck:
         spread = self.alone.square().mean().sqrt() if self.scorer.task == "reward" else self.alone.std()
         tf32 = self.dtype == torch.float32 and self.device.type != "cpu" and _tf32_allowed()
         share, constant = _TOLERANCE.get(torch.float16 if tf32 else self.dtype, _TOLERANCE[torch.float32])
-        constant += torch.finfo(self.dtype).eps / 4 * self._logit_size  # GPT-2's lie near -100, where bf16 steps by 0.5
+        # GPT-2's logits lie near -100, where bf16 takes steps of 0.5.
+        constant += torch.finfo(self.dtype).eps / 4 * self._logit_size
         return Difference(gaps.max().item(), gaps.mean().item(), share * spread.item() + constant)
 
 
@@ -228,8 +231,8 @@ def _attention_by_path(inputs: list[Tensor], paths: list[np.ndarray], window: in
     output = query.new_zeros(*query.shape[:2], value.shape[2])
     for path in map(torch.from_numpy, paths):
         seen = torch.ones(len(path), len(path), dtype=torch.bool).tril().triu(1 - (window or len(path)))
-        heads_first = (tensor[path].transpose(0, 1) for tensor in inputs)
-        attended = F.scaled_dot_product_attention(*heads_first, attn_mask=seen, enable_gqa=True)  # type: ignore[misc]
+        q, k, v = (tensor[path].transpose(0, 1) for tensor in inputs)
+        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=seen, enable_gqa=True)
         output = output.index_copy(0, path, attended.transpose(0, 1))
     return output
 
@@ -239,7 +242,7 @@ def _log_probs(logits: Tensor, ids: np.ndarray) -> Tensor:
 
 
 def _tf32_allowed() -> bool:
-    return "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.fp32_precision)
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @contextmanager

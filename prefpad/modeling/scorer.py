@@ -7,6 +7,7 @@ carry a `Work`. What it returns has the padded batch's shape, so TRL's losses an
 import functools
 import types
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -50,7 +51,9 @@ class TokenOutput(ModelOutput):
 
 
 class Scorer:
-    def __init__(self, model: Any, task: str, pad_id: int, head: Head = chunked_head) -> None:
+    def __init__(
+        self, model: Any, task: str, pad_id: int, head: Head = chunked_head, autocast: Callable[[], Any] = nullcontext
+    ) -> None:
         """`model` is a transformers model, or a PEFT model around one. `task` is "dpo" or "reward"."""
         self.model = model
         self.base = (
@@ -72,7 +75,8 @@ class Scorer:
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             work = kwargs.pop(WORK_KEY, None)
             if work is not None and module is self.base and (task == "reward" or kwargs.get("labels") is not None):
-                return self._score(work, kwargs)
+                with autocast():
+                    return self._score(work, kwargs)
             return unbound(module, *args, **kwargs) if unbound else own_forward(*args, **kwargs)
 
         self.base.forward = types.MethodType(forward, self.base)
@@ -158,7 +162,7 @@ class Scorer:
         if self.virtual_tokens:  # PEFT has already put them in front, so its inputs must be used as they are
             names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "past_key_values", "cache")
             inputs = {name: given[name] for name in names if given.get(name) is not None}
-            width = inputs.get("inputs_embeds", inputs.get("input_ids")).shape[1]
+            width = inputs["inputs_embeds" if "inputs_embeds" in inputs else "input_ids"].shape[1]
             columns = [np.flatnonzero(real) + width - len(real) for real in plan.real]
         else:
             inputs = self._pad_right(plan.sequences, plan.multiple)

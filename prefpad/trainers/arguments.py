@@ -47,7 +47,7 @@ class Recipe:
         without_model: dict[str, Any],
         without_data: dict[str, Any],
     ) -> "Recipe":
-        """Flags win over the YAML file, and that over the defaults. Two sets of them apply only if a name is missing."""
+        """Flags win over the YAML file, and that over the defaults. Two sets apply only if a name is missing."""
         argv = list(sys.argv[1:] if argv is None else argv)
         parser = TrlParser((DataArguments, config_class, ModelConfig, DatasetMixtureConfig))
         try:
@@ -108,7 +108,7 @@ class Recipe:
                 model.lora_task_type = "SEQ_2_SEQ_LM"
         if self.data.ignore_bias_buffers:
             warn(
-                "`ignore_bias_buffers` is ignored. To keep DDP from syncing buffers, set `ddp_broadcast_buffers` to false."
+                "`ignore_bias_buffers` is ignored. To keep DDP from syncing buffers, turn off `ddp_broadcast_buffers`."
             )
         return {
             "model": model.model_name_or_path,

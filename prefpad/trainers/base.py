@@ -35,10 +35,13 @@ class PrefPadTrainer(Steps, Checkpoints):
     """Goes before a TRL trainer among the base classes. TRL's constructor calls back into `_prepare_dataset`."""
 
     _task: str
+    _vocab_size: int
+    _held_out: Encoded
+    data_collator: Any
 
     def _construct(self, init: Callable[..., None], given: dict[str, Any], packing: bool | None) -> None:
         """Run TRL's constructor `init` on the arguments that were `given`, with our set-up before and after."""
-        args, name, data = given["args"], given["model"], given["train_dataset"]
+        args, data = given["args"], given["train_dataset"]
         self._options = options = Options.of(args)
         options.packing = options.packing if packing is None else packing
         if data is None:
@@ -51,56 +54,56 @@ class PrefPadTrainer(Steps, Checkpoints):
         self._sampler: RankBatches | None = None
         self._init_steps(options.max_batch_tokens)
 
-        set_seed(args.seed)
-        peft = given.get("peft_config") is not None
-        whole = self._task == "dpo" and (args.precompute_ref_log_probs or not peft)
-        quantization = given.pop("quantization_config", None)
-        model = given["model"] = resolve_model(
-            name, args, self._task, quantization, peft=peft, needs_whole_weights=whole
-        )
-        processor = resolve_processor(given["processing_class"], given["data_collator"], name, model, args)
-        self._text_tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
-        tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
-        use_chat_template(tokenizer, options.chat_template)
-        given["processing_class"] = processor
-        self._loaded = [loaded for loaded in (model, given.get("ref_model")) if loaded is not None]
+        self._resolve_model_and_tokenizer(given)
         if self._with_images:
             say("The data has images, so it takes TRL's own path: padded, and without prefpad's reading and checks.")
             given["train_dataset"] = getattr(data, "dataset", data)
         else:
-            self._settings = settings_from_config(args, model.config, self._task)
-            self._pad_vocabulary(model, args)
+            self._settings = settings_from_config(args, given["model"].config, self._task)
+            self._pad_vocabulary(given["model"], args)
             args.accelerator_config.dispatch_batches = False  # a plan cannot be broadcast from rank 0
             given["train_dataset"] = Dataset.from_dict({"prompt": [""]})  # TRL checks its type; `data` is used
             self._holds_out = given["eval_dataset"] is None and options.validation_pairs > 0
             if self._holds_out:
                 given["eval_dataset"] = _HELD_OUT
         self._before_trl(given)
-        for loaded in (model, given.get("ref_model")):
-            if loaded is not None:
-                keep_quantized_weights_trainable(loaded)
-                if args.disable_dropout:
-                    disable_functional_dropout(loaded)
 
         init_kwargs, args.model_init_kwargs = args.model_init_kwargs, None
         try:
             init(**given)
+        except PrefPadError:
+            raise
+        except ValueError as error:  # how TRL, transformers and peft refuse a setting
+            raise PrefPadError(str(error)) from error
         finally:
             args.model_init_kwargs = init_kwargs
         sharding.finish_fsdp(self)
         if not self._with_images:
             self._set_up()
-            if (
-                not self.is_fsdp_enabled and not self.is_deepspeed_enabled
-            ):  # those reach the device when training starts
+            # FSDP and DeepSpeed put the model on its device when training starts, and it is checked then.
+            if not self.is_fsdp_enabled and not self.is_deepspeed_enabled:
                 self._check_models()
             self._report_grouping()
 
+    def _resolve_model_and_tokenizer(self, given: dict[str, Any]) -> None:
+        args, name, peft = given["args"], given["model"], given["peft_config"] is not None
+        set_seed(args.seed)
+        whole = self._task == "dpo" and (args.precompute_ref_log_probs or not peft)
+        quantization = given.pop("quantization_config")
+        model = resolve_model(name, args, self._task, quantization, peft=peft, needs_whole_weights=whole)
+        processor = resolve_processor(given["processing_class"], given["data_collator"], name, model, args)
+        given.update(model=model, processing_class=processor)
+        self._text_tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
+        tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
+        use_chat_template(tokenizer, self._options.chat_template)
+        self._loaded = [loaded for loaded in (model, given.get("ref_model")) if loaded is not None]
+        for loaded in self._loaded:
+            keep_quantized_weights_trainable(loaded)
+            if args.disable_dropout:
+                disable_functional_dropout(loaded)
+
     def _before_trl(self, given: dict[str, Any]) -> None:
         """Adjust the arguments for TRL's constructor. The model and the tokenizer are objects by now."""
-
-    def _models(self) -> list[Any]:
-        return [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
 
     def _why_coupled(self) -> str | None:
         """Why a pair's loss depends on the other pairs of its batch, or None."""
@@ -112,11 +115,9 @@ class PrefPadTrainer(Steps, Checkpoints):
     def _why_unsplittable(self) -> str | None:
         if self.is_deepspeed_enabled:
             return "DeepSpeed steps the optimizer inside the backward pass"
-        return (
-            "prompt tuning builds its inputs for the whole batch"
-            if self._scorers[0].virtual_tokens
-            else self._why_coupled()
-        )
+        if self._scorers[0].virtual_tokens:
+            return "prompt tuning builds its inputs for the whole batch"
+        return self._why_coupled()
 
     def _set_up(self) -> None:
         """Called once TRL has built the models, which is inside its constructor when it precomputes."""
@@ -131,9 +132,11 @@ class PrefPadTrainer(Steps, Checkpoints):
                 vocab_size=self._vocab_size,
                 task=self._task,
             )
-        for model in self._models():
+        for model in filter(None, (self.model, getattr(self, "ref_model", None))):
             unwrapped = self.accelerator.unwrap_model(model, keep_torch_compile=False)
-            self._scorers.append(Scorer(unwrapped, self._task, tokenizer.pad_token_id, fastest_head))
+            # accelerate's autocast is already around a separate reference's forward pass, and so inside the scorer.
+            scorer = Scorer(unwrapped, self._task, tokenizer.pad_token_id, fastest_head, self.accelerator.autocast)
+            self._scorers.append(scorer)
         if self._options.max_batch_tokens is not None and (reason := self._why_unsplittable()):
             raise PrefPadError(f"`max_batch_tokens` cannot split a batch, because {reason}. Leave it unset.")
         threshold = rope_threshold(self._scorers[0].config)

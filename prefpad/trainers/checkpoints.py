@@ -1,6 +1,6 @@
 """Saving and resuming: a loadable model is always written, and a half-written checkpoint is never resumed from.
 
-transformers writes `trainer_state.json` last. With a barrier before it, a checkpoint is whole exactly when that file is.
+transformers writes `trainer_state.json` last. With a barrier before it, a checkpoint is whole when that file is.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from datasets import Dataset, concatenate_datasets
@@ -17,7 +17,7 @@ from prefpad.encode.table import SCHEMA, check_vocabulary
 from prefpad.errors import PrefPadError
 from prefpad.notices import say
 
-Encoded = Dataset | EncodedStream
+Encoded: TypeAlias = Dataset | EncodedStream
 
 
 def has_images(data: Any) -> bool:
@@ -25,7 +25,7 @@ def has_images(data: Any) -> bool:
         data = data.dataset
     if not hasattr(data, "column_names") or isinstance(data, Mapping):
         return False
-    columns = data.column_names or next(iter(data), {})
+    columns: Any = data.column_names or next(iter(data), {})
     return "image" in columns or "images" in columns
 
 

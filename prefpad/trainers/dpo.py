@@ -27,6 +27,8 @@ class PrefPadDPOTrainer(PrefPadTrainer, DPOTrainer):
     """
 
     _task = "dpo"
+    _precomputed: tuple[Dataset, ...] = ()
+    ref_model: Any
 
     def __init__(
         self,
@@ -70,6 +72,14 @@ class PrefPadDPOTrainer(PrefPadTrainer, DPOTrainer):
         separate = given["ref_model"] if args.precompute_ref_log_probs else None
         self._reference_weights = None if separate is None else weights_fingerprint(separate)
 
+    def _compute_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
+        try:
+            return super()._compute_loss(model, inputs, return_outputs)
+        except ValueError as error:
+            if str(error).startswith("Unknown "):  # TRL checks `loss_type` and `f_divergence_type` only here
+                raise PrefPadError(str(error)) from error
+            raise
+
     def _why_coupled(self) -> str | None:
         if sorting := {"aot", "aot_unpaired"} & set(self.loss_types):
             return f"the {sorting.pop()!r} loss sorts the pairs of a batch"
@@ -102,5 +112,3 @@ class PrefPadDPOTrainer(PrefPadTrainer, DPOTrainer):
         self._encoded.append(dataset)
         self._precomputed += (dataset,)
         return dataset
-
-    _precomputed: tuple[Dataset, ...] = ()

@@ -53,8 +53,8 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         self._construct(super().__init__, given, packing)
         if is_peft_model(self.model) and hasattr(self.model.get_base_model(), "score"):
             say(
-                "An adapter stores no model config, so load it with `num_labels=1, pad_token_id=tokenizer.pad_token_id`, "
-                "using the tokenizer that is saved with it."
+                "An adapter stores no model config. Load it with the tokenizer that is saved beside it, and pass "
+                "`num_labels=1, pad_token_id=tokenizer.pad_token_id`."
             )
 
     def _before_trl(self, given: dict[str, Any]) -> None:

@@ -68,8 +68,8 @@ def shardable_quantization(args: Any, config: Any, dtype: Any) -> tuple[Any, Any
     storage = config.bnb_4bit_quant_storage
     if storage.is_floating_point and storage != training:
         raise PrefPadError(
-            f"`bnb_4bit_quant_storage` is {storage}, but training runs in {training}, and FSDP would corrupt the packed "
-            "weights by casting them. Leave `bnb_4bit_quant_storage` unset."
+            f"`bnb_4bit_quant_storage` is {storage}, but training runs in {training}, and FSDP would corrupt the "
+            "packed weights by casting them. Leave `bnb_4bit_quant_storage` unset."
         )
     if {storage, named, config.bnb_4bit_compute_dtype} != {training}:
         say(f"The model's dtype, 4-bit storage and 4-bit compute are all {training}, so that FSDP can shard them.")
@@ -86,9 +86,9 @@ def check_shardable(args: Any, model: Any) -> None:
     for parameter in model.parameters():
         if type(parameter).__name__ in ("Params4bit", "Int8Params") and parameter.dtype != training:
             raise PrefPadError(
-                f"The model's quantized weights are stored as {parameter.dtype}, which FSDP cannot shard while training "
-                f"in {training}. Load it in 4 bits with `bnb_4bit_quant_storage={training}`, or give the trainer an "
-                "unquantized model's name and a `quantization_config`."
+                f"The model's quantized weights are stored as {parameter.dtype}, which FSDP cannot shard while "
+                f"training in {training}. Load it in 4 bits with `bnb_4bit_quant_storage={training}`, or give the "
+                "trainer an unquantized model's name and a `quantization_config`."
             )
 
 

@@ -21,6 +21,8 @@ Batch = dict[str, Any]
 class Steps(Trainer):
     """The part of both trainers that runs batches. See `Work` for how several passes add up to one."""
 
+    _total_train_tokens: int
+
     def _init_steps(self, max_batch_tokens: int | str | None) -> None:
         self._budget = max_batch_tokens
         self._loss_weight = 1.0
@@ -150,7 +152,9 @@ class Steps(Trainer):
     def _fit_budget(self) -> None:
         self.model.train()
         with self.accelerator.autocast():
-            fitted = fit_token_budget(self._scorers[0], self.accelerator.device, self.args.max_length, training=True)
+            fitted = fit_token_budget(
+                self._scorers[0], self.accelerator.device, self._settings.max_length, training=True
+            )
         self._budget = min(ranks.gather_counts(fitted)[0])
         say(f"`max_batch_tokens` is {self._budget}, from the model's measured memory use and the memory that is free.")
 

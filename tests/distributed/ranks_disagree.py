@@ -34,7 +34,7 @@ def main(folder):
     if RANK == 1:
         model.model.layers[0].self_attn.is_causal = False
         model.set_attn_implementation("eager")  # which goes by the mask, so only the packed pass objects
-    trainer = build(folder, with_={"model": model, "peft_config": lora()}, max_steps=1)
+    trainer = build(folder, with_={"model": model, "peft_config": lora()}, max_steps=2, max_batch_tokens="auto")
     trainer.train()
     tell("packed", trainer._packed)
 

@@ -1,4 +1,4 @@
-"""`torch.nn.attention.varlen.varlen_attn` as its documentation describes it, written plainly so that it runs on a CPU."""
+"""`torch.nn.attention.varlen.varlen_attn` as its documentation describes it, written plainly to run on a CPU."""
 
 from itertools import pairwise
 

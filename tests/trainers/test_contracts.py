@@ -26,6 +26,7 @@ PREPARE = ["dataset", "processing_class", "args", "dataset_name"]
         (DPOTrainer, "_prepare_dataset", PREPARE),
         (RewardTrainer, "_prepare_dataset", PREPARE),
         (DPOTrainer, "_precompute_ref_logps", ["dataset", "name", "batch_size"]),
+        (DPOTrainer, "_compute_loss", ["model", "inputs", "return_outputs"]),
         (DPOTrainer, "compute_ref_log_probs", ["model", "inputs"]),
         (DPOTrainer, "_set_signature_columns_if_needed", []),
         (Trainer, "_get_dataloader", ["dataset"]),

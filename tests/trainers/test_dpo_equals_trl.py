@@ -1,5 +1,7 @@
 """On the same batch, the DPO trainer gives stock TRL's loss, gradients and metrics."""
 
+import math
+
 import pytest
 from datasets import Dataset
 from peft import PromptTuningConfig, get_peft_model
@@ -112,4 +114,10 @@ def test_a_whole_run_with_accumulation_and_evaluation_logs_the_same(tmp_path):
 
 def test_bf16_stays_near_trl(tmp_path):
     ours, theirs = (one_step(build(tmp_path, stock=s, with_={"peft_config": lora()}, bf16=True)) for s in (False, True))
-    assert_same_step(ours[:2] + ({},), theirs[:2] + ({},), tolerance=0.08)
+    assert_same_step((*ours[:2], {}), (*theirs[:2], {}), tolerance=0.08)
+
+
+def test_a_separate_reference_runs_in_the_precision_of_the_policy(tmp_path):
+    trainer = build(tmp_path, with_={"ref_model": None}, bf16=True, max_steps=1)
+    trainer.train()
+    assert logged(trainer) == [pytest.approx(math.log(2), abs=1e-6)]

@@ -210,3 +210,11 @@ def test_data_with_images_takes_trls_own_path(tmp_path, mocker, notices):
 
     assert_same_step(one_step(trainer(stock=False)), one_step(trainer(stock=True)))
     assert "The data has images, so it takes TRL's own path" in notices()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"), [("exo_pair", "Label smoothing must be"), ("sigmiod", "Unknown loss type")]
+)
+def test_a_setting_that_trl_refuses_is_a_prefpad_error(tmp_path, loss, message):
+    with pytest.raises(PrefPadError, match=message):
+        build(tmp_path, loss_type=[loss]).train()
