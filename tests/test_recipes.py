@@ -1,0 +1,185 @@
+"""The recipes as users run them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, Trainer
+
+from prefpad import PrefPadCollator
+from prefpad.cli import app
+from prefpad.recipes import dpo, reward
+from tests.tiny import logp_alone, text_pairs, tiny_model, tiny_tokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+FP32 = ["--bf16", "false", "--dtype", "float32", "--use_cpu"]
+
+
+def write(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def run(tmp_path, mocker):
+    """Run a recipe in this process, on a tiny model unless told otherwise, and return its trainer."""
+    tiny_model().save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    spy = mocker.spy(Trainer, "train")
+
+    def recipe(*flags, main=dpo.main):
+        main([*map(str, ["--model_name_or_path", tmp_path / "base", "--output_dir", tmp_path / "out", *FP32, *flags])])
+        return spy.call_args.args[0]
+
+    return recipe
+
+
+@pytest.mark.parametrize("main", [dpo.main, reward.main])
+def test_a_run_holds_out_pairs_saves_and_sums_up(run, tmp_path, capsys, main):
+    trainer = run("--dataset_name", write(tmp_path / "pairs.jsonl", text_pairs(40)), "--max_steps", 2, main=main)
+    assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (32, 8)
+    assert (tmp_path / "out/model.safetensors").exists()  # naming a model brings TRL's defaults, so no LoRA
+    summary = capsys.readouterr().out
+    for line in (
+        r"training loss  \d",
+        r"held-out reward accuracy  \d+%",
+        r"pairs a second  \d",
+        r"compute saved  \d\d%",
+    ):
+        assert re.search(line, summary)
+
+
+def test_flags_win_over_the_yaml_file_and_a_test_split_is_used(run, tmp_path):
+    write(tmp_path / "data/train.jsonl", text_pairs(5))
+    write(tmp_path / "data/test.jsonl", text_pairs(3, seed=1))
+    (tmp_path / "run.yaml").write_text(f"dataset_name: {tmp_path / 'data'}\nbeta: 0.3\nmax_steps: 9\npacking: false\n")
+    trainer = run(f"--config={tmp_path / 'run.yaml'}", "--max_steps", 1, "--loss_type", "ipo")
+    assert (trainer.beta, trainer.state.global_step, trainer.loss_types, trainer._packed) == (0.3, 1, ["ipo"], False)
+    assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (5, 3)
+
+
+def test_a_hub_name_and_trls_dataset_mixture_are_loaded_by_datasets(run, tmp_path, mocker):
+    splits = {
+        name: datasets.Dataset.from_list(text_pairs(n)) for n, name in enumerate(["test_prefs", "train_prefs"], 2)
+    }
+    hub = mocker.patch("datasets.load_dataset", return_value=datasets.DatasetDict(splits))  # there is no Hub to ask
+    flags = ["--dataset_train_split", "train_prefs", "--dataset_test_split", "test_prefs", "--max_steps", 1]
+    trainer = run("--dataset_name", "owner/prefs", "--dataset_config", "en", *flags)
+    assert hub.call_args.args == ("owner/prefs", "en")
+    assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (3, 2)
+
+    hub.return_value = splits["train_prefs"]
+    (tmp_path / "mix.yaml").write_text("datasets:\n- path: owner/a\n- path: owner/b\nvalidation_pairs: 0\n")
+    assert len(run("--config", tmp_path / "mix.yaml", "--max_steps", 1).train_dataset) == 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--dataset_name", "missing.jsonl"], "There is no file or folder missing.jsonl"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+        (["--no_such_flag", "1"], "no_such_flag"),
+        (["--overlong", "error", "--max_length", 8], "line 1: the pair has"),
+        (["--load_in_4bit"], "Add `peft_config` (--use_peft) for QLoRA"),
+        (["--model_name_or_path", "./no/such/model"], "Cannot load the model './no/such/model'"),
+        (["--resume_from_checkpoint", "true"], "no whole checkpoint"),
+        (["--dataset_streaming", "true"], "max_steps"),
+    ],
+)
+def test_bad_input_ends_with_a_message_and_no_traceback(run, capsys, flags, message):
+    with pytest.raises(SystemExit) as stop:
+        run(*flags)
+    assert stop.value.code == 1
+    assert message in capsys.readouterr().err.rpartition("prefpad: error: ")[2]
+
+
+@pytest.mark.slow
+def test_every_real_file_is_prepared_and_trained_on_with_no_layout_flags(run, tmp_path, shared_data):
+    tiny_model(vocab_size=49152).save_pretrained(tmp_path / "base")
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(tmp_path / "base")
+    files = sorted(path for path in shared_data.iterdir() if path.suffix != ".md")
+    assert files
+    for path in files:
+        folder = tmp_path / path.name
+        app(["prepare", str(path), "--model", str(tmp_path / "base"), "-o", str(folder)], standalone_mode=False)
+        flags = ["--max_steps", 2, "--per_device_train_batch_size", 2, "--validation_pairs", 0, "--use_peft"]
+        trainer = run("--dataset_name", folder, *flags)
+        assert (trainer.state.global_step, trainer._packed) == (2, True)
+
+
+@pytest.mark.slow
+def test_with_no_arguments_held_out_accuracy_rises(tmp_path):
+    command = [sys.executable, "-m", "accelerate.commands.launch", str(ROOT / "recipes/dpo.py")]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "Packing is on" in done.stderr
+    accuracies = re.findall(r"(\d+)%", re.search("held-out reward accuracy.*", done.stdout)[0])
+    assert int(accuracies[0]) < 50 < 90 <= int(accuracies[-1])
+    base = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert PeftModel.from_pretrained(base, tmp_path / "outputs/dpo").peft_config["default"].r == 16
+
+
+SHORT = [
+    ("What colour is grass?", "green", "purple"),
+    ("How many legs has a dog?", "four", "nine"),
+    ("Is ice hot?", "no", "yes"),
+    ("What do cows drink?", "water", "petrol"),
+    ("Where do fish live?", "in the sea", "in trees"),
+    ("What follows Monday?", "Tuesday", "Friday"),
+    ("What colour is snow?", "white", "black"),
+    ("Is fire hot?", "yes", "no"),
+]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+CHAT = ["--as_chat", "--chat_template", TEMPLATE, "--system_prompt", "Be brief."]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags", "opening"),
+    [
+        ("google/flan-t5-small", ["--learning_rate", 1e-4], "What"),
+        ("google/flan-t5-small", ["--use_peft", "--learning_rate", 1e-3, "--precompute_ref_log_probs"], "What"),
+        ("openai-community/gpt2", [*CHAT, "--learning_rate", 1e-5], "system: Be brief.\nuser: What"),
+        ("openai-community/gpt2", ["--use_peft", "--lora_target_modules", "c_proj", "--learning_rate", 1e-3], "What"),
+    ],
+    ids=["t5", "t5-lora-precomputed", "gpt2-chat", "gpt2-lora"],
+)
+def test_real_weights_come_to_prefer_the_chosen_replies(run, tmp_path, mocker, name, flags, opening):
+    rows = [{"prompt": prompt, "chosen": f" {good}", "rejected": f" {bad}"} for prompt, good, bad in SHORT]
+    data = [
+        "--dataset_name",
+        write(tmp_path / "a.jsonl", rows[:6]),
+        "--eval_dataset_name",
+        write(tmp_path / "b.jsonl", rows[6:]),
+    ]
+    collate = mocker.spy(PrefPadCollator, "__call__")
+    steps = ["--max_steps", 3, "--logging_steps", 1, "--per_device_train_batch_size", 8, "--save_strategy", "no"]
+    trainer = run("--model_name_or_path", name, *data, *steps, *flags)
+    assert {len(call.args[1]) for call in collate.call_args_list} == {6, 2}
+    assert trainer.processing_class.decode(trainer.train_dataset[0]["prompt_ids"]).startswith(opening)
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[0] == pytest.approx(0.6931, abs=1e-3)
+    assert losses[-1] < losses[0] - 0.01
+
+    @torch.no_grad()
+    def preference(model):
+        sides = [
+            [logp_alone(model, row["prompt_ids"], row[key]) for key in ("chosen_ids", "rejected_ids")]
+            for row in trainer.train_dataset
+        ]
+        return torch.tensor(sides).diff().neg().mean()
+
+    builder = AutoModelForSeq2SeqLM if "t5" in name else AutoModelForCausalLM
+    assert preference(builder.from_pretrained(tmp_path / "out")) > preference(builder.from_pretrained(name)) + 0.1
+    if "c_proj" in flags:
+        assert json.loads((tmp_path / "out/adapter_config.json").read_text())["fan_in_fan_out"]
