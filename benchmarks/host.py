@@ -9,15 +9,13 @@ time includes its fingerprints and writing its cache. The two sides take turns; 
 import argparse
 import json
 import os
-import platform
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 import datasets
+from harness import machine, spread
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import DPOConfig, DPOTrainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
@@ -30,11 +28,6 @@ from prefpad.encode.table import ID_COLUMNS
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 BATCH_SIZES = (4, 32)
-
-
-def spread(values: list[float]) -> dict[str, float]:
-    summary = {"median": statistics.median(values), "min": min(values), "max": max(values)}
-    return {name: round(value, 4) for name, value in summary.items()}
 
 
 def race(trl: Callable[[], Any], prefpad: Callable[[], Any], args: argparse.Namespace) -> dict[str, Any]:
@@ -99,8 +92,8 @@ def main() -> None:
     report = {
         **vars(args),
         "pairs": len(rows),
-        "machine": {"processor": platform.machine(), "cores": os.cpu_count()},
-        "versions": {name: version(name) for name in ("prefpad", "trl", "transformers", "tokenizers", "torch")},
+        "file": os.path.basename(args.file),
+        "machine": machine(),
         "tokenizing": timings,
         "collating": {str(size): collating(rows, tokenizer, size, args) for size in BATCH_SIZES},
     }

@@ -1,0 +1,146 @@
+"""What the training benchmarks share: picking pairs, running sides in turn, and describing the machine."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoTokenizer
+
+from prefpad.atomic import atomic_path
+from prefpad.collate.sampler import grouped_order
+from prefpad.data import open_source
+from prefpad.encode.encoder import Account, Encoder
+from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.table import to_row
+from prefpad.errors import PrefPadError
+
+Row = dict[str, Any]
+Job = dict[str, Any]
+
+# Without these, glibc returns large blocks to the system, and page faults take much of a CPU run.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The same pairs in three orders."""
+
+    shuffled: list[Row]
+    by_length: list[Row]
+    by_prompt: list[Row]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    found = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    found.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    found.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
+    found.add_argument("--batch-size", type=int, default=4)
+    found.add_argument("--repeats", type=int, default=3)
+    found.add_argument("--output", type=Path, default=Path("outputs/benchmarks"), help="The folder for JSON and plots.")
+    return found
+
+
+def sample(source: str, model: str, count: int, size: int, *, whole_prompts: bool = False) -> Sample:
+    """About `count` pairs of up to 1024 tokens, taken at even quantiles of length.
+
+    They are taken as runs of neighbours in length, so that sorted batches are as tight as over the whole file.
+    """
+    pairs = list(open_source(source).pairs((account := Account()).tally))
+    encoder = Encoder(AutoTokenizer.from_pretrained(model), EncodeSettings(overlong="drop"))
+    rows, texts = [], []
+    for pair in pairs:
+        for encoded in encoder.encode([pair], account):
+            rows.append(to_row(encoded))
+            texts.append({"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected})
+            texts[-1] |= {name: rows[-1][name] for name in ("length", "tokens")}
+    if len(rows) < count:
+        raise PrefPadError(f"{source} has {len(rows)} pairs that fit, and {count} are needed. Lower --pairs.")
+    lengths, prompts = (np.array([row[name] for row in rows]) for name in ("length", "prompt_key"))
+    ranked = np.argsort(lengths, kind="stable")
+    if whole_prompts:
+        runs = [np.flatnonzero(prompts == key) for key in dict.fromkeys(prompts[ranked].tolist())]
+    else:
+        runs = np.split(ranked[: len(ranked) // size * size], len(ranked) // size)
+    wanted = -(-count * len(runs) // len(rows))
+    picked = np.concatenate([runs[int((index + 0.5) * len(runs) / wanted)] for index in range(wanted)])
+    picked = picked[: len(picked) // size * size]
+    # In so small a sample, luck would decide how much a shuffle pads. Of many shuffles, the median one is taken.
+    shuffles = [np.random.default_rng(seed).permutation(picked) for seed in range(101)]
+    shuffles.sort(key=lambda order: lengths[order].reshape(-1, size).max(axis=1).sum())
+    orders = (
+        shuffles[50],
+        picked[np.argsort(lengths[picked], kind="stable")],
+        picked[grouped_order(prompts[picked], size, seed=0)],
+    )
+    return Sample(*([texts[index] for index in order] for order in orders))
+
+
+def job(args: argparse.Namespace, library: str, rows: list[Row], task: str = "dpo", **settings: Any) -> Job:
+    """The side warms up on its own largest batch, so that its memory has been claimed before the clock starts."""
+    batches = [rows[start : start + args.batch_size] for start in range(0, len(rows), args.batch_size)]
+    packed = library == "prefpad" and settings.get("packing", True)
+    size = (
+        (lambda batch: sum(r["tokens"] for r in batch)) if packed else (lambda batch: max(r["length"] for r in batch))
+    )
+    rows = [{k: v for k, v in row.items() if k not in ("length", "tokens")} for row in [*max(batches, key=size), *rows]]
+    shared = {"model": args.model, "dtype": args.dtype, "batch_size": args.batch_size}
+    return {**shared, "library": library, "task": task, "rows": rows, "settings": settings}
+
+
+def run_in_turn(jobs: dict[str, Job], repeats: int) -> dict[str, dict[str, list[float]]]:
+    """Each side's measurements over the repeats. Every other repeat runs the sides backwards, against drift."""
+    results: dict[str, dict[str, list[float]]] = {name: {} for name in jobs}
+    for repeat in range(repeats):
+        for name in reversed(jobs) if repeat % 2 else jobs:
+            measured = _run(jobs[name])
+            print(f"{name}: {', '.join(f'{key} {value:.5g}' for key, value in measured.items())}", file=sys.stderr)
+            for key, value in measured.items():
+                results[name].setdefault(key, []).append(value)
+    return results
+
+
+def spread(values: Any) -> dict[str, float]:
+    summary = {"median": statistics.median(values), "min": min(values), "max": max(values)}
+    return {name: float(f"{value:.5g}") for name, value in summary.items()}
+
+
+def machine() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = [line for line in cpuinfo.read_text().splitlines() if "model name" in line] if cpuinfo.exists() else []
+    return {
+        "cpu": names[0].partition(": ")[2] if names else platform.machine(),
+        "cores": os.cpu_count(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "versions": {name: version(name) for name in ("prefpad", "torch", "transformers", "trl", "peft")},
+    }
+
+
+def save(args: argparse.Namespace, name: str, results: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: getattr(args, key) for key in ("model", "dtype", "batch_size", "repeats")}
+    report = {**settings, "machine": machine(), **results}
+    with atomic_path(args.output / f"{name}.json") as path:
+        path.write_text(json.dumps(report, indent=1) + "\n")
+    return report
+
+
+def _run(job: Job) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        given, found = Path(folder, "job.json"), Path(folder, "result.json")
+        given.write_text(json.dumps(job))
+        command = [sys.executable, str(Path(__file__).with_name("side.py")), str(given), str(found)]
+        environment = {**MALLOC, **os.environ, "PREFPAD_CACHE": folder, "HF_HUB_DISABLE_TELEMETRY": "1"}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise PrefPadError(f"A {job['library']} side ended with status {done.returncode}:\n{done.stderr[-3000:]}")
+        return json.loads(found.read_text())

@@ -1,0 +1,86 @@
+"""Draws the plots for the manual from the JSON files in a folder.
+
+python benchmarks/plots.py FOLDER
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from prefpad.atomic import atomic_path
+
+COLOURS = {
+    "TRL default": "#b5b9c0",
+    "TRL at its best": "#7d838d",
+    "prefpad padded": "#a9c8ec",
+    "prefpad unshared": "#6da3df",
+    "prefpad packed": "#1763c0",
+}
+
+
+def draw_all(folder: Path) -> None:
+    reports = [json.loads(path.read_text()) for path in sorted(folder.glob("throughput-*.json"))]
+    if reports := [report for report in reports if report["dtype"] == reports[-1]["dtype"]]:
+        _save(throughput(reports), folder / "throughput.png")
+    if (folder / "shapes.json").exists():
+        _save(shapes(json.loads((folder / "shapes.json").read_text())), folder / "shapes.png")
+
+
+def throughput(reports: list[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(9, 0.9 + 1.45 * len(reports)), layout="constrained")
+    grid = figure.subplots(len(reports), 2, sharex="col", squeeze=False, width_ratios=[3, 2])
+    for (speed, memory), report in zip(grid, reports, strict=True):
+        sides, colours = report["sides"], [COLOURS[name] for name in report["sides"]]
+        _bars(speed, {name: side["speed_to_default"] for name, side in sides.items()}, colours, "{:.1f}×")
+        _bars(memory, {name: side["memory_to_default"] for name, side in sides.items()}, colours, "{:.2f}")
+        memory.set_yticks([])
+        task = {"dpo": "DPO", "reward": "Reward model"}[report["task"]]
+        title = f"{task}, {report['data']}{', grouped by prompt' if report['grouped'] else ''}"
+        speed.set_title(title, loc="left", fontsize=10, fontweight="bold", parse_math=False)
+    grid[-1][0].set_xlabel("pairs a second ÷ TRL default")
+    grid[-1][1].set_xlabel("peak memory ÷ TRL default")
+    figure.suptitle(_caption(reports[0], f"{reports[0]['model'].rpartition('/')[2]}, LoRA"), fontsize=9, color="#555")
+    return figure
+
+
+def shapes(report: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    grid = figure.subplots(2, 2, sharex="col")
+    for (speed, memory), (setting, study) in zip(grid, report["settings"].items(), strict=True):
+        for axes, key, form in ((speed, "pairs_per_second", "{:.2f}"), (memory, "peak_mib", "{:.0f}")):
+            _bars(axes, {size: run[key] for size, run in study["multiples"].items()}, COLOURS["prefpad packed"], form)
+        speed.set_title(f"{setting}, {study['model'].rpartition('/')[2]}", loc="left", fontsize=10, fontweight="bold")
+    grid[-1][0].set_xlabel("pairs a second")
+    grid[-1][1].set_xlabel("peak memory, MiB")
+    figure.suptitle(_caption(report, "Packed DPO, LoRA"), fontsize=9, color="#555")
+    return figure
+
+
+def _bars(axes: Any, spreads: dict[str, dict[str, float]], colours: Any, form: str) -> None:
+    axes.barh(list(spreads), [spread["median"] for spread in spreads.values()], color=colours, height=0.7)
+    for row, spread in enumerate(spreads.values()):
+        axes.plot([spread["min"], spread["max"]], [row, row], color="#222", linewidth=1)
+        axes.annotate(
+            form.format(spread["median"]), (spread["max"], row), (4, 0), textcoords="offset points", va="center"
+        )
+    axes.invert_yaxis()
+    axes.margins(x=0.14)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _caption(report: dict[str, Any], subject: str) -> str:
+    machine = report["machine"]
+    where = machine["gpu"] or f"{machine['cores']} CPU cores ({machine['cpu']})"
+    return f"{subject}, {report['dtype']}, {report['batch_size']} pairs a step, {where}. Bars: median. Lines: range."
+
+
+def _save(figure: Figure, target: Path) -> None:
+    with atomic_path(target) as path:
+        figure.savefig(path, format="png", dpi=110)
+
+
+if __name__ == "__main__":
+    draw_all(Path(sys.argv[1]))
