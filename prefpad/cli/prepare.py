@@ -21,7 +21,14 @@ from prefpad.cli.encode_options import (
     TrustRemoteCodeOption,
     tokenizer_and_settings,
 )
-from prefpad.cli.source_options import ColumnsOption, ConfigOption, SourceArgument, SplitOption, StrictOption
+from prefpad.cli.source_options import (
+    ColumnsOption,
+    ConfigOption,
+    SourceArgument,
+    SplitOption,
+    StrictOption,
+    open_unprepared,
+)
 from prefpad.errors import PrefPadError
 
 
@@ -44,12 +51,9 @@ def prepare(
     trust_remote_code: TrustRemoteCodeOption = False,
 ) -> None:
     """Tokenize preference data into a folder, with fingerprints of the tokenizer, the source and the settings."""
-    from prefpad.data import open_source
-    from prefpad.encode.prepared import is_prepared, prepare_into
+    from prefpad.encode.prepared import prepare_into
 
-    if is_prepared(source):
-        raise PrefPadError(f"{source} is prepared already. Train on it as it is, or prepare its source again.")
-    opened = open_source(source, split=split, config=config, columns=columns)
+    opened = open_unprepared(source, split, config, columns)
     path = os.path.expanduser(source)
     if os.path.isdir(path) and output.expanduser().resolve().is_relative_to(Path(path).resolve()):
         raise PrefPadError(f"{output} is inside {source}, and would be read as part of it. Choose a folder outside.")

@@ -43,7 +43,6 @@ def score(
     as_chat: encoding.AsChatOption = False,
 ) -> None:
     """Score each pair with a language model or a reward model, and report accuracy and mean margin."""
-    from prefpad.data import open_source
     from prefpad.data.records import Tally
     from prefpad.encode.encoder import Account, Encoder
     from prefpad.encode.source import encode_source
@@ -53,7 +52,7 @@ def score(
     from prefpad.progress import tracked
     from prefpad.report.scores import Summary, score_pairs
 
-    budget, data = parse_budget(max_batch_tokens), open_source(source, split=split, config=config, columns=columns)
+    budget, data = parse_budget(max_batch_tokens), reading.open_unprepared(source, split, config, columns)
     if output is not None and output.exists() and any(output.samefile(path) for path in data.files):
         raise PrefPadError(f"{output} is the data itself. Choose another file for the scores.")
     task = task_of(adapter or model, trust_remote_code=trust_remote_code)

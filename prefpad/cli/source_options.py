@@ -1,8 +1,13 @@
 """The argument and options of every command that reads preference data."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from prefpad.errors import PrefPadError
+
+if TYPE_CHECKING:
+    from prefpad.data import Source
 
 _PANEL = "Reading"
 
@@ -33,3 +38,13 @@ StrictOption = Annotated[
     bool,
     typer.Option("--strict", help="Stop at the first row that would be skipped.", rich_help_panel=_PANEL),
 ]
+
+
+def open_unprepared(source: str, split: str | None, config: str | None, columns: str | None) -> "Source":
+    """Open the data of a command that encodes it by its own options."""
+    from prefpad.data import open_source
+    from prefpad.encode.prepared import is_prepared
+
+    if is_prepared(source):
+        raise PrefPadError(f"{source} is prepared already, for training. Give the data that it was prepared from.")
+    return open_source(source, split=split, config=config, columns=columns)

@@ -30,14 +30,13 @@ def verify(
     max_length: encoding.MaxLengthOption = 1024,
 ) -> None:
     """Compare right padding, left padding and packing with each sequence scored alone, on your model and device."""
-    from prefpad.data import open_source
     from prefpad.encode.encoder import Account, Encoder
     from prefpad.encode.source import encode_source
     from prefpad.modeling.inference import Judge, Placement, task_of
     from prefpad.modeling.scorer import Layout
     from prefpad.report.scores import with_context
 
-    data = None if source is None else open_source(source, split=split, config=config, columns=columns)
+    data = None if source is None else reading.open_unprepared(source, split, config, columns)
     kind = task.value if task else task_of(adapter or model, trust_remote_code=trust_remote_code)
     tokenizer, settings = encoding.tokenizer_and_settings(
         adapter or model, task=kind, max_length=max_length, trust_remote_code=trust_remote_code

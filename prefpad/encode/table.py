@@ -91,6 +91,16 @@ def check_vocabulary(dataset: Dataset, vocab_size: int) -> None:
                 check_ids(ids, vocab_size, origin_of(row, Origin("dataset", index, "row")))
 
 
+def any_ends_with(dataset: Dataset, token: int) -> bool:
+    """Whether any sequence's last id is `token`."""
+    for batch in dataset.with_format("arrow").iter(batch_size=10_000):
+        for name in ID_COLUMNS[1:]:
+            ends = pc.list_value_length(batch[name]).to_numpy().cumsum() - 1
+            if (pc.list_flatten(batch[name]).to_numpy()[ends] == token).any():
+                return True
+    return False
+
+
 def ids_fingerprint(dataset: Dataset) -> str:
     """A hash of the final ids, in order, and of which of them are scored."""
     hasher = xxhash.xxh3_128()

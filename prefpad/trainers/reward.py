@@ -10,8 +10,7 @@ from datasets import Dataset
 from trl import RewardTrainer
 
 from prefpad.data.records import Origin
-from prefpad.encode.limits import vocabulary_size
-from prefpad.encode.table import origin_of
+from prefpad.encode.table import any_ends_with, origin_of
 from prefpad.errors import PrefPadError
 from prefpad.modeling.loading import separate_pad_from_eos
 from prefpad.notices import say
@@ -51,29 +50,32 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         given = {name: value for name, value in locals().items() if name not in ("self", "packing", "__class__")}
         given["args"] = args or default_config(PrefPadRewardConfig, model, "Reward")
         self._construct(super().__init__, given, packing)
-        if is_peft_model(self.model) and hasattr(self.model.get_base_model(), "score"):
-            say(
-                "An adapter stores no model config. Load it with the tokenizer that is saved beside it, and pass "
-                "`num_labels=1, pad_token_id=tokenizer.pad_token_id`."
-            )
 
     def _before_trl(self, given: dict[str, Any]) -> None:
-        args, model = given["args"], given["model"]
-        given["processing_class"] = tokenizer = self._text_tokenizer
+        args, given["processing_class"] = given["args"], self._text_tokenizer
         if self._with_images:
             raise PrefPadError("The data has images, which TRL's reward trainer cannot use. Remove that column.")
         if args.chat_template_path and self._options.chat_template:
             raise PrefPadError("`chat_template` and `chat_template_path` are both set. Keep one.")
-        if args.eos_token in tokenizer.get_vocab():  # TRL sets it too, but after the pad token must be known
-            tokenizer.eos_token = args.eos_token
-        base = model.get_base_model() if is_peft_model(model) else model
-        if hasattr(base, "score") and args.pad_token in (None, tokenizer.eos_token):
-            separate_pad_from_eos(tokenizer, vocabulary_size(model))
-            args.pad_token = None
         peft = given["peft_config"]
         if peft is not None and peft.task_type != "SEQ_CLS" and not getattr(peft, "modules_to_save", None):
             peft.task_type = "SEQ_CLS"
             say('The adapter\'s `task_type` is set to "SEQ_CLS", so that the reward head is trained and saved.')
+
+    def _set_up(self) -> None:
+        adapted, tokenizer, data = is_peft_model(self.model), self._text_tokenizer, self.train_dataset
+        base = self.model.get_base_model() if adapted else self.model
+        if hasattr(base, "score"):  # a decoder, which is read at its last token that is not padding
+            # An adapter cannot store a new pad token, so it keeps its base model's wherever that does no harm.
+            if not adapted or not isinstance(data, Dataset) or any_ends_with(data, tokenizer.pad_token_id):
+                separate_pad_from_eos(tokenizer, self._vocab_size)
+                base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+            if adapted:
+                say(
+                    "An adapter stores no model config. Load it with the tokenizer that is saved beside it, and pass "
+                    "`num_labels=1, pad_token_id=tokenizer.pad_token_id`."
+                )
+        super()._set_up()
 
     def _check_columns(self, encoded: Encoded, args: Any) -> None:
         if not isinstance(encoded, Dataset):

@@ -6,6 +6,7 @@ import sys
 import torch.distributed as dist
 
 from prefpad import PrefPadCollator, PrefPadError
+from prefpad.modeling.work import WORK_KEY
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
 from tests.trainers.twins import build, logged, lora
 
@@ -47,6 +48,11 @@ def main(folder):
     trainer = build(folder, rows=text_pairs(7), with_={"ref_model": None}, precompute_ref_log_probs=True, max_steps=1)
     trainer.train()
     tell("first loss", f"{logged(trainer)[0]:.4f}")
+
+    rows = [{**row, "prompt": f"Q{index % 4}"} for index, row in enumerate(text_pairs(8))]
+    loader = build(folder, rows=rows, group_by_prompt=True, per_device_train_batch_size=2).get_train_dataloader()
+    for batch in loader:
+        tell("grouped", sorted(origin.number for origin in batch[WORK_KEY].plan.origins))
 
     if RANK == 1:
         os.environ["PREFPAD_CACHE"] = os.path.join(__file__, "cache")

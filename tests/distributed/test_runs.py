@@ -3,6 +3,7 @@
 import importlib
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -128,6 +129,7 @@ def test_ranks_agree_on_fallbacks_and_errors(tmp_path):
     )
     assert "This run trains as plain DDP, with the whole model on each of 2 ranks" in output
     assert "the packed pass failed its check on another rank" in output
+    assert sorted(re.findall(r"grouped: (.*)", output)) == ["[0, 4]", "[1, 5]", "[2, 6]", "[3, 7]"]
     for rank in (0, 1):
         assert f"[{rank}] packed: False" in output
         assert f"[{rank}] bad id: Token id 9" in output

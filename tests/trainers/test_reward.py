@@ -88,6 +88,17 @@ def test_with_pad_equal_to_eos_the_saved_model_gives_the_rewards_of_training(tmp
     torch.testing.assert_close(at_eos[0], rewards[0])
 
 
+def test_an_adapter_keeps_its_base_models_pad_token_where_no_sequence_ends_with_it(tmp_path):
+    tokenizer = tiny_tokenizer(
+        pad_token="</s>", chat_template="{% for m in messages %}{{ m.content }}</s>.{% endfor %}"
+    )
+    given = {"processing_class": tokenizer, "peft_config": lora("reward")}
+    trainer = build(tmp_path, "reward", with_=given, as_chat=True)
+    assert tokenizer.pad_token_id == trainer.model.config.pad_token_id == 2
+    sequences, rewards = trained_rewards(trainer)
+    torch.testing.assert_close(torch.stack([reward_alone(trainer.model, ids) for ids in sequences]), rewards)
+
+
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "t5"])
 def test_encoders_are_padded_and_keep_their_special_tokens_when_cut(tmp_path, family, notices):
     rows = [*text_pairs(5), {"prompt": "Q:", "chosen": " a </s> cat", "rejected": " a dog"}]
