@@ -132,7 +132,9 @@ class PrefPadTrainer(Steps, Checkpoints):
                 vocab_size=self._vocab_size,
                 task=self._task,
             )
-        for model in filter(None, (self.model, getattr(self, "ref_model", None))):
+        for model in (self.model, getattr(self, "ref_model", None)):
+            if model is None:
+                continue
             unwrapped = self.accelerator.unwrap_model(model, keep_torch_compile=False)
             # accelerate's autocast is already around a separate reference's forward pass, and so inside the scorer.
             scorer = Scorer(unwrapped, self._task, tokenizer.pad_token_id, fastest_head, self.accelerator.autocast)

@@ -218,3 +218,13 @@ def test_data_with_images_takes_trls_own_path(tmp_path, mocker, notices):
 def test_a_setting_that_trl_refuses_is_a_prefpad_error(tmp_path, loss, message):
     with pytest.raises(PrefPadError, match=message):
         build(tmp_path, loss_type=[loss]).train()
+
+
+@pytest.mark.parametrize("compiled", ["model", "ref_model"])
+def test_a_model_that_the_user_compiled_trains_as_in_trl(tmp_path, compiled):
+    def step(stock):
+        models = {"model": tiny_model(), "ref_model": tiny_model(seed=1)}
+        models[compiled] = torch.compile(models[compiled], backend="eager")
+        return one_step(build(tmp_path, stock=stock, with_=models))
+
+    assert_same_step(step(stock=False), step(stock=True))
