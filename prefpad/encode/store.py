@@ -43,8 +43,10 @@ def holds_data(folder: str | os.PathLike[str]) -> bool:
 def holds_other_files(folder: Path) -> bool:
     """Hidden files, which file managers and version control leave, do not count."""
     with _explained(folder):
+        if not folder.exists():  # asked first, because another process may make the folder at any moment
+            return False
         if not folder.is_dir():
-            return folder.exists()
+            return True
         visible = (path for path in folder.iterdir() if not path.name.startswith("."))
         return any(path.name not in (MANIFEST, DATA) and not path.match(_DERIVED) for path in visible)
 

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from prefpad.encode import prepared as prepared_module
 from prefpad.encode.prepared import is_prepared, open_prepared, prepare_cached, prepare_into
 from prefpad.encode.reference import load_reference, save_reference
 from prefpad.encode.settings import EncodeSettings
-from prefpad.encode.store import DATA, MANIFEST
+from prefpad.encode.store import DATA, MANIFEST, holds_other_files
 from prefpad.encode.table import ids_fingerprint
 from tests.encode.samples import write_rows
 from tests.tiny import text_pairs
@@ -136,6 +137,19 @@ def test_of_two_processes_with_other_settings_for_one_folder_the_second_is_refus
     results = [result() for result in [start(lambda: work(OLD)), start(lambda: work(NEW))]]
     assert "was prepared otherwise" in results[1 - results.index(PAIRS)]
     assert len(open_prepared(tmp_path / "out", tokenizer, [OLD, NEW][results.index(PAIRS)]).dataset) == PAIRS
+
+
+def test_a_folder_that_appears_while_it_is_looked_at_is_not_refused(tmp_path, monkeypatch):
+    folder, stat = tmp_path / "out", Path.stat
+
+    def stat_then_make(path, **options):
+        try:
+            return stat(path, **options)
+        finally:
+            os.makedirs(folder, exist_ok=True)
+
+    monkeypatch.setattr(Path, "stat", stat_then_make)
+    assert not holds_other_files(folder)
 
 
 def rewrite(path, change):
