@@ -1,11 +1,11 @@
 """The Python examples of the README and the manual run as they stand, and their links lead somewhere."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 
+from tests.encode.samples import write_rows
 from tests.tiny import text_pairs
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,7 +24,7 @@ RUNNABLE = [page for page in PAGES if examples(page) and page.name != "devices.m
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in text_pairs(4)))
+    write_rows(tmp_path / "pairs.jsonl", text_pairs(4))
     names = {"__name__": "example"}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)

@@ -15,16 +15,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 from prefpad import PrefPadCollator
 from prefpad.cli import app
 from prefpad.recipes import dpo, reward
+from tests.encode.samples import write_rows
 from tests.tiny import logp_alone, text_pairs, tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 FP32 = ["--bf16", "false", "--dtype", "float32", "--use_cpu"]
-
-
-def write(path, rows):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 @pytest.fixture
@@ -43,7 +38,7 @@ def run(tmp_path, mocker):
 
 @pytest.mark.parametrize("main", [dpo.main, reward.main])
 def test_a_run_holds_out_pairs_saves_and_sums_up(run, tmp_path, capsys, main):
-    trainer = run("--dataset_name", write(tmp_path / "pairs.jsonl", text_pairs(40)), "--max_steps", 2, main=main)
+    trainer = run("--dataset_name", write_rows(tmp_path / "pairs.jsonl", text_pairs(40)), "--max_steps", 2, main=main)
     assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (32, 8)
     assert (tmp_path / "out/model.safetensors").exists()  # naming a model brings TRL's defaults, so no LoRA
     summary = capsys.readouterr().out
@@ -57,8 +52,8 @@ def test_a_run_holds_out_pairs_saves_and_sums_up(run, tmp_path, capsys, main):
 
 
 def test_flags_win_over_the_yaml_file_and_a_test_split_is_used(run, tmp_path):
-    write(tmp_path / "data/train.jsonl", text_pairs(5))
-    write(tmp_path / "data/test.jsonl", text_pairs(3, seed=1))
+    write_rows(tmp_path / "data/train.jsonl", text_pairs(5))
+    write_rows(tmp_path / "data/test.jsonl", text_pairs(3, seed=1))
     (tmp_path / "run.yaml").write_text(f"dataset_name: {tmp_path / 'data'}\nbeta: 0.3\nmax_steps: 9\npacking: false\n")
     trainer = run(f"--config={tmp_path / 'run.yaml'}", "--max_steps", 1, "--loss_type", "ipo")
     assert (trainer.beta, trainer.state.global_step, trainer.loss_types, trainer._packed) == (0.3, 1, ["ipo"], False)
@@ -158,9 +153,9 @@ def test_real_weights_come_to_prefer_the_chosen_replies(run, tmp_path, mocker, n
     rows = [{"prompt": prompt, "chosen": f" {good}", "rejected": f" {bad}"} for prompt, good, bad in SHORT]
     data = [
         "--dataset_name",
-        write(tmp_path / "a.jsonl", rows[:6]),
+        write_rows(tmp_path / "a.jsonl", rows[:6]),
         "--eval_dataset_name",
-        write(tmp_path / "b.jsonl", rows[6:]),
+        write_rows(tmp_path / "b.jsonl", rows[6:]),
     ]
     collate = mocker.spy(PrefPadCollator, "__call__")
     steps = ["--max_steps", 3, "--logging_steps", 1, "--per_device_train_batch_size", 8, "--save_strategy", "no"]

@@ -8,6 +8,7 @@ from peft import get_peft_model
 from prefpad.cli import main
 from prefpad.modeling import memory
 from prefpad.modeling.scorer import Scorer
+from tests.encode.samples import write_rows
 from tests.tiny import logp_alone, reward_alone, text_pairs, tiny_model, tiny_tokenizer
 from tests.trainers.twins import build, lora
 
@@ -33,8 +34,7 @@ def prefpad(monkeypatch, capsys):
 def data(tmp_path):
     """Line 3 is a pair that is skipped."""
     rows = [*ROWS[:2], {"prompt": "Q", "chosen": " a", "rejected": " a"}, *ROWS[2:]]
-    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return tmp_path / "pairs.jsonl"
+    return write_rows(tmp_path / "pairs.jsonl", rows)
 
 
 @pytest.fixture
