@@ -85,6 +85,16 @@ class PrefPadTrainer(Steps, Checkpoints):
                 self._check_models()
             self._report_grouping()
 
+    def end(self) -> None:
+        """Free DDP's wrapper before the process group is destroyed.
+
+        If the wrapper goes last, it waits for gloo's threads while it holds the GIL. One of them may still need the
+        GIL to free a tensor, and the rank then hangs with all its work done.
+        """
+        self.model_wrapped = self.model
+        self.accelerator.free_memory()  # which also collects garbage, and so the wrappers of earlier trainers
+        super().end()
+
     def _resolve_model_and_tokenizer(self, given: dict[str, Any]) -> None:
         args, name, peft = given["args"], given["model"], given["peft_config"] is not None
         set_seed(args.seed)

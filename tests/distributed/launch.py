@@ -44,14 +44,16 @@ def finish(started, *, succeeds=True):
     """The run's output. A run that hangs fails the test."""
     process, log = started
     with log:
+        hung = False
         try:
             process.wait(timeout=300)
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGTERM)  # the launcher ends its ranks
             process.wait(timeout=60)
-            raise
+            hung = True
         log.seek(0)
         output = log.read()
+    assert not hung, f"The run hung:\n{output[-6000:]}"
     assert (process.returncode == 0) == succeeds, output[-6000:]
     return output
 

@@ -3,8 +3,6 @@
 import os
 import sys
 
-import torch.distributed as dist
-
 from prefpad import PrefPadCollator, PrefPadError
 from prefpad.modeling.work import WORK_KEY
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
@@ -57,7 +55,7 @@ def main(folder):
     if RANK == 1:
         os.environ["PREFPAD_CACHE"] = os.path.join(__file__, "cache")
     tell("no cache", error_of(lambda: build(folder)))
-    dist.destroy_process_group()
+    trainer.end()
 
 
 if __name__ == "__main__":

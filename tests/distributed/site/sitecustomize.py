@@ -4,6 +4,8 @@ accelerate takes its FSDP path only on accelerators, so with TEST_PROMOTE set, C
 follows is the real thing, over gloo.
 """
 
+import faulthandler
+import gc
 import json
 import os
 import signal
@@ -55,6 +57,18 @@ def report_after_training(folder):
     Trainer.train = reporting
 
 
+def refuse_to_end_before_ddp():
+    """A DDP wrapper that outlives the process group hangs its rank now and then. This makes it fail every time."""
+    import torch.distributed as dist
+    from torch.nn.parallel import DistributedDataParallel
+
+    def destroying(*args, destroy=dist.destroy_process_group):
+        assert not any(type(found) is DistributedDataParallel for found in gc.get_objects()), "DDP is still alive"
+        destroy(*args)
+
+    dist.destroy_process_group = destroying
+
+
 def die_while_saving(step):
     from transformers import Trainer
 
@@ -67,7 +81,9 @@ def die_while_saving(step):
 
 
 if "RANK" in os.environ and "TEST_REPORTS" in os.environ:
+    faulthandler.register(signal.SIGTERM, chain=True)  # a rank that hangs says where, once it is told to end
     report_after_training(os.environ["TEST_REPORTS"])
+    refuse_to_end_before_ddp()
     if os.environ.get("TEST_PROMOTE"):
         promote_to_fsdp()
     if os.environ.get("TEST_DIE_AT") and os.environ["RANK"] == "1":
