@@ -4,7 +4,9 @@ Every back end starts from one gather that lays each segment's keys side by side
 The portable ones loop over the segments, with SDPA or with plain matrix products. None builds a mask over the row.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,12 +14,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from prefpad.collate.pad import round_up
 from prefpad.collate.tree import Tree
 
 _BLOCK = 512  # queries in one masked call, which bounds the mask and lets a window skip old keys
 _CPU_BLOCK = 128  # the same for matrix products on a CPU, whose scores should stay in cache
 _PRODUCT_KEYS = 2048  # products keep their weights for the backward pass, so longer paths go to SDPA
+# cuDNN builds and keeps a graph for each shape, and nearly every segment has a new one.
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Kernels(NamedTuple):
@@ -69,7 +75,8 @@ class TreeAttention:
             )
         if softcap is not None or (self.products and longest <= _PRODUCT_KEYS):
             return self._by_products(query, key, value, scale, window, softcap, dropout)
-        return self._by_sdpa(query, key, value, scale, window, dropout)
+        with sdpa_kernel(_NOT_CUDNN) if kind == "cuda" else nullcontext():
+            return self._by_sdpa(query, key, value, scale, window, dropout)
 
     @cached_property
     def _starts(self) -> list[Tensor]:
@@ -93,8 +100,19 @@ class TreeAttention:
                 )
                 continue
             for block, keys, mask in self._blocks(q, k, 2, _BLOCK, window):
+                mask = self._aligned(mask, window)
                 outputs.append(F.scaled_dot_product_attention(block, k[:, :, keys], v[:, :, keys], mask, **options))
         return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    def _aligned(self, corner: Tensor, window: int | None) -> Tensor:
+        """A GPU's kernels fault on a mask that starts in the middle of its storage. The layers share one copy."""
+        if corner.device.type == "cpu":
+            return corner
+        key = (corner.shape, window, corner.dtype, corner.device)
+        if key not in self._masks:
+            rows, columns = corner.shape
+            self._masks[key] = corner.new_empty(rows, round_up(columns, 16))[:, :columns].copy_(corner)
+        return self._masks[key]
 
     def _by_products(
         self,
@@ -165,4 +183,7 @@ def find_varlen(device: torch.device, dtype: torch.dtype) -> Callable[..., Any] 
         return None
     from torch.nn.attention.varlen import varlen_attn
 
-    return varlen_attn
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        return varlen_attn
+    # torch 2.11 takes grouped heads without being told.
+    return lambda *tensors, enable_gqa, **options: varlen_attn(*tensors, **options)
