@@ -254,5 +254,6 @@ def evaluating(model: Any) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        model.train(modes[0][1])  # transformers swaps its kernels here, and some for inference have no backward pass
         for module, training in modes:
             module.training = training

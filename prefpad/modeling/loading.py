@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 from transformers import (
@@ -29,9 +30,10 @@ def loading(what: str, name: str) -> Iterator[None]:
         raise
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise PrefPadError(
-            f"Cannot load the {what} {name!r}: {cause} Check the name or path; a gated model needs `hf auth login`."
-        ) from error
+        advice = "Check the name or path; a gated model needs `hf auth login`."
+        if any(frame.f_globals.get("__name__", "").startswith("kernels.") for frame, _ in walk_tb(error.__traceback__)):
+            advice = "On a GPU, transformers fetches kernels from the Hub. To do without them, set USE_HUB_KERNELS=NO."
+        raise PrefPadError(f"Cannot load the {what} {name!r}: {cause} {advice}") from error
 
 
 def adapter_config(name: str, revision: str | None = None) -> Any:

@@ -3,6 +3,7 @@
 import json
 import math
 
+import kernels
 import pytest
 import torch
 from datasets import Dataset, IterableDataset
@@ -13,6 +14,7 @@ from prefpad import PrefPadCollator, PrefPadDPOTrainer, PrefPadError
 from prefpad.data import open_source
 from prefpad.encode.prepared import prepare_into
 from prefpad.encode.settings import EncodeSettings
+from prefpad.modeling.loading import loading
 from tests.tiny import logp_alone, text_pairs, tiny_model, tiny_tokenizer
 from tests.trainers.twins import QUIET, assert_same_gradients, assert_same_step, build, logged, lora, one_step
 
@@ -156,6 +158,12 @@ def test_no_config_and_no_gpu_is_enough(tmp_path, monkeypatch, saved_model, pair
     assert PrefPadDPOTrainer(saved_model, train_dataset=pairs_file).train().global_step == 3
 
 
+def test_hub_kernels_that_are_out_of_reach_are_not_blamed_on_the_models_name(mocker):
+    mocker.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(PrefPadError, match=r"offline mode.*set USE_HUB_KERNELS=NO"), loading("model", "base"):
+        kernels.get_kernel("prefpad-tests/absent", version=1)
+
+
 def test_a_plain_trl_config_is_packed(tmp_path, saved_model, pairs_file):
     from trl import DPOConfig
 
@@ -166,7 +174,7 @@ def test_qlora_gradients_are_unchanged_by_an_evaluation(tmp_path, saved_model):
     def gradients(stock):
         quantized = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         given = {"model": saved_model, "quantization_config": quantized, "peft_config": lora(init_lora_weights=True)}
-        trainer = build(tmp_path, stock=stock, with_=given)
+        trainer = build(tmp_path, stock=stock, with_=given, model_init_kwargs={"device_map": "cpu"})
         if not stock:
             trainer.evaluate(Dataset.from_list(text_pairs(2)))
         return one_step(trainer)[1]
