@@ -107,12 +107,13 @@ def text_pairs(count, seed=0):
 
 def logp_alone(model, prompt, reply):
     """The summed log-probability of `reply` (a list of ids) after `prompt`, with no batch and no padding."""
+    row = lambda ids: torch.tensor([ids], device=model.device)  # noqa: E731
     if model.config.is_encoder_decoder:
-        logits = model(input_ids=torch.tensor([prompt]), labels=torch.tensor([reply])).logits[0]
+        logits = model(input_ids=row(prompt), labels=row(reply)).logits[0]
     else:
-        logits = model(input_ids=torch.tensor([[*prompt, *reply]])).logits[0, -len(reply) - 1 : -1]
+        logits = model(input_ids=row([*prompt, *reply])).logits[0, -len(reply) - 1 : -1]
     return logits.float().log_softmax(-1)[range(len(reply)), reply].sum()
 
 
 def reward_alone(model, ids):
-    return model(input_ids=torch.tensor([ids])).logits[0, 0]
+    return model(input_ids=torch.tensor([ids], device=model.device)).logits[0, 0]

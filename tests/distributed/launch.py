@@ -21,7 +21,9 @@ def start(config, script, reports, *, launcher=(), port=None, precision="no", pr
     reports.mkdir(parents=True, exist_ok=True)
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent / "site"), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join(
+            [str(Path(__file__).parent / "site"), str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
+        ),
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
@@ -58,5 +60,5 @@ def finish(started, *, succeeds=True):
     return output
 
 
-def read_reports(reports):
-    return [json.loads((reports / f"rank{rank}.json").read_text()) for rank in (0, 1)]
+def read_reports(reports, ranks=2):
+    return [json.loads((reports / f"rank{rank}.json").read_text()) for rank in range(ranks)]

@@ -10,63 +10,22 @@ from peft import LoraConfig, get_peft_model
 
 from prefpad.collate.plan import Plan
 from prefpad.encode.tokens import TokenPair
-from prefpad.modeling.check import SelfCheck, probe_pairs
-from prefpad.modeling.scorer import Layout, Scorer
+from prefpad.modeling.scorer import Layout
 from prefpad.modeling.work import Work
-from tests.tiny import logp_alone, reward_alone, tiny_model, tiny_tokenizer
-from tests.trainers.twins import assert_same_gradients
+from tests.modeling.oracle import (
+    FAMILIES_AND_TASKS,
+    PACKED,
+    PADDED,
+    assert_equals_alone,
+    branching_pairs,
+    chosen_layout,
+)
+from tests.tiny import tiny_model
 
 CPU = torch.device("cpu")
-PACKED = [
-    *("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "olmo2", "granite", "gpt2", "gpt_neox"),
-    *("opt", "mixtral", "qwen3_moe"),
-]
-PADDED = {
-    "gpt_neo": "attention registry",
-    "bloom": "attention registry",
-    "falcon": "do not pass the tree on",
-    "mamba": "convolution or recurrent",
-    "lfm2": "convolution or recurrent",
-    "gpt_oss": "attention sinks",
-    "t5": "encoder-decoder",
-}
-NO_CLASSIFIER = ("granite", "mamba", "lfm2")
 
 
-def branching_pairs():
-    """Longer than the tiny models' window of 5, with the pad id inside a prompt and a reply. Each ends with EOS."""
-    a, b, c, d = (np.random.default_rng(n).integers(7, 300, n).tolist() for n in (9, 4, 12, 7))
-    rows = [(a + b, [*c, 0, 8], c[:6]), (a + b, d, [9]), ([*a, 0, *d], b, b + d), (c[:1], d, c)]
-    return [TokenPair(np.array(p), np.array([*x, 2]), np.array([*y, 2]), None, {}) for p, x, y in rows]
-
-
-def chosen_layout(model, task="dpo"):
-    tokenizer = tiny_tokenizer("$A </s>", bos_token=None) if model.config.is_encoder_decoder else tiny_tokenizer()
-    scorer = Scorer(model, task, 0)
-    return scorer, SelfCheck(scorer, probe_pairs(scorer.base, tokenizer, task), CPU).choose()
-
-
-def assert_equals_alone(scorer):
-    model, pairs = scorer.model, branching_pairs()
-    sides = [(p.prompt.tolist(), getattr(p, side).tolist()) for side in ("chosen", "rejected") for p in pairs]
-    found = scorer.run(Work(Plan.of_pairs(pairs, 0)), CPU).sum(-1)
-    if scorer.task == "dpo":
-        expected = torch.stack([logp_alone(model, prompt, reply) for prompt, reply in sides])
-    else:
-        expected = torch.stack([reward_alone(model, prompt + reply) for prompt, reply in sides])
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    both = (
-        torch.autograd.grad(scores, list(trained.values()), torch.linspace(-1, 2, 8), materialize_grads=True)
-        for scores in (found, expected)
-    )
-    assert_same_gradients(*(dict(zip(trained, gradients, strict=True)) for gradients in both))
-
-
-@pytest.mark.parametrize(
-    ("family", "task"),
-    [(f, task) for f in [*PACKED, *PADDED] for task in ("dpo", "reward") if task == "dpo" or f not in NO_CLASSIFIER],
-)
+@pytest.mark.parametrize(("family", "task"), FAMILIES_AND_TASKS)
 def test_scores_and_gradients_equal_each_sequence_alone(family, task):
     scorer, verdict = chosen_layout(tiny_model(family, task), task)
     assert (verdict.layout is Layout.PACKED) == (family in PACKED)

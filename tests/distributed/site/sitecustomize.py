@@ -32,6 +32,14 @@ def promote_to_fsdp():
     AcceleratorState.__init__ = promoted
 
 
+def share_one_gpu():
+    """Each rank takes the first GPU, as if it were a node of its own. NCCL refuses that, so they talk over gloo."""
+    import torch.distributed as dist
+
+    os.environ["LOCAL_RANK"] = "0"
+    dist.init_process_group = lambda backend, start=dist.init_process_group, **options: start("gloo", **options)
+
+
 def report_after_training(folder):
     from transformers import Trainer
 
@@ -49,6 +57,8 @@ def report_after_training(folder):
             / sum(p.numel() for p in parameters),
             "quantized": sum(type(module).__module__.startswith("bitsandbytes") for module in self.model.modules()),
             "packed": self._packed,
+            "device": self.accelerator.device.type,
+            "fsdp": self.is_fsdp_enabled,
             "history": self.state.log_history,
         }
         Path(folder, f"rank{self.args.process_index}.json").write_text(json.dumps(report))
@@ -86,5 +96,7 @@ if "RANK" in os.environ and "TEST_REPORTS" in os.environ:
     refuse_to_end_before_ddp()
     if os.environ.get("TEST_PROMOTE"):
         promote_to_fsdp()
+    if os.environ.get("TEST_SHARE_GPU"):
+        share_one_gpu()
     if os.environ.get("TEST_DIE_AT") and os.environ["RANK"] == "1":
         die_while_saving(int(os.environ["TEST_DIE_AT"]))

@@ -1,0 +1,109 @@
+"""The trainers on one GPU: against stock TRL, and in memory that really runs out."""
+
+import gc
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from transformers import BitsAndBytesConfig
+
+from tests.tiny import text_pairs, tiny_model
+from tests.trainers.twins import assert_same_step, build, logged, lora, one_step
+
+pytestmark = pytest.mark.gpu
+
+ON_GPU = {"use_cpu": False, "dataloader_pin_memory": True}
+
+
+def twin_steps(folder, task, with_, **settings):
+    return [one_step(build(folder, task, stock=stock, with_=with_(), **ON_GPU, **settings)) for stock in (False, True)]
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward"])
+@pytest.mark.parametrize("adapter", [False, True])
+def test_an_fp32_step_equals_trls(tmp_path, task, adapter):
+    assert_same_step(*twin_steps(tmp_path, task, lambda: {"peft_config": lora(task)} if adapter else {}), 1e-4)
+
+
+@pytest.mark.parametrize("task", ["dpo", "reward"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.08), ("fp16", 0.01)])
+def test_a_mixed_precision_step_is_near_trls(flash, tmp_path, task, precision, tolerance):
+    steps = []
+    for stock in (False, True):
+        trainer = build(tmp_path, task, stock=stock, with_={"peft_config": lora(task)}, **ON_GPU, **{precision: True})
+        if precision == "fp16":
+            trainer.accelerator.scaler = torch.amp.GradScaler(init_scale=64.0)  # its default overflows at first
+        trainer.model = trainer.accelerator.prepare(trainer.model)  # which puts it under autocast
+        steps.append((*one_step(trainer)[:2], {}))
+        assert stock or trainer._scorers[0].kernels.varlen is not None
+    assert_same_step(*steps, tolerance)
+
+
+def test_a_qlora_step_equals_trls(flash, tmp_path):
+    tiny_model(hidden_size=64, intermediate_size=128, head_dim=16).save_pretrained(tmp_path / "base")
+
+    def quantized():
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        torch.manual_seed(42)
+        return {"model": str(tmp_path / "base"), "quantization_config": config, "peft_config": lora()}
+
+    ours, theirs = twin_steps(tmp_path, "dpo", quantized)
+    assert_same_step((*ours[:2], {}), (*theirs[:2], {}), 0.05)  # TRL keeps a quantized model's adapter in bf16
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"precompute_ref_log_probs": True},
+        {"max_batch_tokens": 60},
+        {"pad_vocab_to_multiple_of": 128},
+        {"packing": False},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_setting_leaves_the_run_as_it_is_on_a_cpu(tmp_path, settings):
+    settings = {"rows": text_pairs(18), "num_train_epochs": 1, "optim": "sgd", "learning_rate": 0.05, **settings}
+    runs = []
+    for where in ({}, ON_GPU):
+        runs.append(build(tmp_path, with_={"eval_dataset": Dataset.from_list(text_pairs(4))}, **where, **settings))
+        runs[-1].train()
+        runs[-1].evaluate()
+    assert [run.model.device.type for run in runs] == ["cpu", "cuda"]
+    for key in ("loss", "grad_norm", "entropy", "eval_loss"):
+        assert logged(runs[1], key) == pytest.approx(logged(runs[0], key), rel=1e-3)
+
+
+def heavy_run(folder, **settings):
+    """One step that takes about 3 GB in one pass."""
+    ids = np.random.default_rng(0).integers(7, 300, (48, 3, 200)).tolist()
+    rows = [dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), pair, strict=True)) for pair in ids]
+    models = {name: tiny_model(intermediate_size=2048, seed=seed) for seed, name in enumerate(("model", "ref_model"))}
+    settings |= {"per_device_train_batch_size": 48, "activation_checkpointing": False, "max_steps": 1}
+    return build(folder, rows=rows, with_=models, **ON_GPU, **settings)
+
+
+@contextmanager
+def memory_limit(spare):
+    """This process may allocate only `spare` more bytes."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("budget", [None, "auto"])
+def test_a_batch_that_does_not_fit_is_split_and_keeps_its_gradient(tmp_path, notices, budget):
+    roomy = heavy_run(tmp_path)
+    roomy.train()
+    tight = heavy_run(tmp_path, max_batch_tokens=budget)
+    with memory_limit(800 << 20):
+        tight.train()
+    assert ("Out of memory" in notices()) == (budget is None)
+    assert 2_000 < tight._budget < 48 * 600
+    for key in ("loss", "grad_norm"):
+        assert logged(tight, key) == pytest.approx(logged(roomy, key), rel=1e-3)
