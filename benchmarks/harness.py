@@ -31,6 +31,23 @@ Job = dict[str, Any]
 # Without these, glibc returns large blocks to the system, and page faults take much of a CPU run.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 
+# A step's time and memory do not depend on the weights' values, so large models need no download.
+_DIMENSIONS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "tie_word_embeddings",
+)
+SIZES: dict[str, dict[str, Any]] = {
+    "own": {},
+    "1b": dict(zip(_DIMENSIONS, (2048, 8192, 16, 32, 8, 64, 128256, True), strict=True)),
+    "8b": dict(zip(_DIMENSIONS, (4096, 14336, 32, 32, 8, 128, 128256, False), strict=True)),
+}
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -44,6 +61,9 @@ class Sample:
 def parser(description: str | None) -> argparse.ArgumentParser:
     found = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     found.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    found.add_argument(
+        "--random-weights", choices=SIZES, help="Draw the weights, at the model's own size or Llama 3's."
+    )
     found.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     found.add_argument("--batch-size", type=int, default=4)
     found.add_argument("--repeats", type=int, default=3)
@@ -86,16 +106,25 @@ def sample(source: str, model: str, count: int, size: int, *, whole_prompts: boo
     return Sample(*([texts[index] for index in order] for order in orders))
 
 
+def model_of(args: argparse.Namespace) -> Job:
+    size = args.random_weights
+    return {"model": args.model, "dtype": args.dtype, "random_weights": bool(size), "config": SIZES[size or "own"]}
+
+
 def job(args: argparse.Namespace, library: str, rows: list[Row], task: str = "dpo", **settings: Any) -> Job:
-    """The side warms up on its own largest batch, so that its memory has been claimed before the clock starts."""
+    """On a CPU, the side warms up on its own largest batch, so that its memory is claimed before the clock starts.
+
+    On a GPU it warms up on all of them. cuDNN prepares each new shape once, which a short run would overrate.
+    """
     batches = [rows[start : start + args.batch_size] for start in range(0, len(rows), args.batch_size)]
     packed = library == "prefpad" and settings.get("packing", True)
     size = (
         (lambda batch: sum(r["tokens"] for r in batch)) if packed else (lambda batch: max(r["length"] for r in batch))
     )
-    rows = [{k: v for k, v in row.items() if k not in ("length", "tokens")} for row in [*max(batches, key=size), *rows]]
-    shared = {"model": args.model, "dtype": args.dtype, "batch_size": args.batch_size}
-    return {**shared, "library": library, "task": task, "rows": rows, "settings": settings}
+    warm_up = rows if torch.cuda.is_available() else max(batches, key=size)
+    rows = [{k: v for k, v in row.items() if k not in ("length", "tokens")} for row in [*warm_up, *rows]]
+    steps = {"batch_size": args.batch_size, "warm_up_steps": len(warm_up) // args.batch_size}
+    return {**model_of(args), **steps, "library": library, "task": task, "rows": rows, "settings": settings}
 
 
 def run_in_turn(jobs: dict[str, Job], repeats: int) -> dict[str, dict[str, list[float]]]:
@@ -127,7 +156,7 @@ def machine() -> dict[str, Any]:
 
 
 def save(args: argparse.Namespace, name: str, results: dict[str, Any]) -> dict[str, Any]:
-    settings = {key: getattr(args, key) for key in ("model", "dtype", "batch_size", "repeats")}
+    settings = {key: getattr(args, key) for key in ("model", "random_weights", "dtype", "batch_size", "repeats")}
     report = {**settings, "machine": machine(), **results}
     with atomic_path(args.output / f"{name}.json") as path:
         path.write_text(json.dumps(report, indent=1) + "\n")

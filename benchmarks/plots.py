@@ -42,7 +42,7 @@ def throughput(reports: list[dict[str, Any]]) -> Figure:
         speed.set_title(title, loc="left", fontsize=10, fontweight="bold", parse_math=False)
     grid[-1][0].set_xlabel("pairs a second ÷ TRL default")
     grid[-1][1].set_xlabel("peak memory ÷ TRL default")
-    figure.suptitle(_caption(reports[0], f"{reports[0]['model'].rpartition('/')[2]}, LoRA"), fontsize=9, color="#555")
+    figure.suptitle(_caption(reports[0], f"{_model(reports[0])}, LoRA"), fontsize=9, color="#555")
     return figure
 
 
@@ -52,7 +52,7 @@ def shapes(report: dict[str, Any]) -> Figure:
     for (speed, memory), (setting, study) in zip(grid, report["settings"].items(), strict=True):
         for axes, key, form in ((speed, "pairs_per_second", "{:.2f}"), (memory, "peak_mib", "{:.0f}")):
             _bars(axes, {size: run[key] for size, run in study["multiples"].items()}, COLOURS["prefpad packed"], form)
-        speed.set_title(f"{setting}, {study['model'].rpartition('/')[2]}", loc="left", fontsize=10, fontweight="bold")
+        speed.set_title(f"{setting}, {_model(study)}", loc="left", fontsize=10, fontweight="bold")
     grid[-1][0].set_xlabel("pairs a second")
     grid[-1][1].set_xlabel("peak memory, MiB")
     figure.suptitle(_caption(report, "Packed DPO, LoRA"), fontsize=9, color="#555")
@@ -69,6 +69,11 @@ def _bars(axes: Any, spreads: dict[str, dict[str, float]], colours: Any, form: s
     axes.invert_yaxis()
     axes.margins(x=0.14)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _model(report: dict[str, Any]) -> str:
+    name, size = report["model"].rpartition("/")[2], report.get("random_weights")
+    return name if size is None else f"random {name if size == 'own' else 'Llama ' + size.upper()}"
 
 
 def _caption(report: dict[str, Any], subject: str) -> str:

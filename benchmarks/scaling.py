@@ -40,7 +40,7 @@ def main() -> None:
     for pairs, length in CASES:
         sized = Namespace(**{**vars(args), "batch_size": pairs})
         job = harness.job(sized, "prefpad", random_rows(pairs, length), max_length=length)
-        jobs[f"{pairs} x {length}"] = {**job, "config": {"num_hidden_layers": args.layers}}
+        jobs[f"{pairs} x {length}"] = {**job, "config": {**job["config"], "num_hidden_layers": args.layers}}
         attended.append(pairs * (sum(range(1, length + 1)) + sum(range(length - length // 8 + 1, length + 1))))
     with exit_on_error():
         runs = harness.run_in_turn(jobs, args.repeats)

@@ -29,13 +29,14 @@ def main() -> None:
     with exit_on_error():
         for setting, (model, multiples) in studies.items():
             rows = harness.sample(args.data, model, args.pairs, args.batch_size).shuffled
-            on_model = Namespace(**{**vars(args), "model": model})
+            weights = args.random_weights if model == args.model else args.random_weights and "own"
+            on_model = Namespace(**{**vars(args), "model": model, "random_weights": weights})
             jobs = {str(size): harness.job(on_model, "prefpad", rows, "dpo", **{setting: size}) for size in multiples}
             runs = harness.run_in_turn(jobs, args.repeats)
             measured = {
                 size: {key: harness.spread(values) for key, values in run.items()} for size, run in runs.items()
             }
-            results[setting] = {"model": model, "pairs": len(rows), "multiples": measured}
+            results[setting] = {"model": model, "random_weights": weights, "pairs": len(rows), "multiples": measured}
         harness.save(args, "shapes", {"settings": results})
         plots.draw_all(args.output)
 

@@ -17,7 +17,13 @@ import numpy as np
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    TrainerCallback,
+)
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
 import prefpad.collate.plan
@@ -53,12 +59,21 @@ def unshared_tree(sequences: Sequence[np.ndarray], multiple: int | None = None) 
     return Tree(np.concatenate(sequences), np.concatenate([np.arange(n) for n in lengths]), paths, lengths, paths)
 
 
-def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
-    task, reward = job["task"], job["task"] == "reward"
+def build_model(job: dict[str, Any], *, reward: bool) -> Any:
     torch.manual_seed(0)
     builder = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
-    overrides = {**job.get("config", {}), **({"num_labels": 1} if reward else {})}
-    model = builder.from_pretrained(job["model"], dtype=job["dtype"], **overrides)
+    overrides = {**job["config"], **({"num_labels": 1} if reward else {})}
+    if not job["random_weights"]:
+        return builder.from_pretrained(job["model"], dtype=job["dtype"], **overrides)
+    # transformers' usual spread, whatever the named model's own
+    config = AutoConfig.from_pretrained(job["model"], initializer_range=0.02, **overrides)
+    with torch.device("cuda" if CUDA else "cpu"):
+        return builder.from_config(config, dtype=job["dtype"])
+
+
+def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
+    task, reward = job["task"], job["task"] == "reward"
+    model = build_model(job, reward=reward)
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     if reward:  # or TRL would read its rewards one token early, and the losses would not compare
         separate_pad_from_eos(tokenizer, model.config.vocab_size)
@@ -94,24 +109,27 @@ def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
 
 
 def measure(job: dict[str, Any]) -> dict[str, float]:
-    """The job's first batch warms up, and is not counted."""
+    """The job's first steps warm up, and are not counted."""
+    warm = job["warm_up_steps"]
     if job.get("unshared"):
         prefpad.collate.plan.plan_tree = unshared_tree
     with tempfile.TemporaryDirectory() as folder:
         trainer = build_trainer(job, folder, clock := Clock())
         trainer.train()
         start = time.perf_counter()
-        slots = sum([batch["input_ids"].numel() for batch in trainer.get_train_dataloader()][1:])
+        slots = sum([batch["input_ids"].numel() for batch in trainer.get_train_dataloader()][warm:])
         loading = (time.perf_counter() - start) / len(clock.ends)
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
-    seconds = clock.ends[-1] - clock.ends[0]
+    if job["library"] == "prefpad":
+        slots = steps[-1]["tokens/computed"] - steps[warm - 1]["tokens/computed"]
+    seconds = clock.ends[-1] - clock.ends[warm - 1]
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
-        "pairs_per_second": (len(job["rows"]) - job["batch_size"]) / seconds,
+        "pairs_per_second": (len(job["rows"]) - warm * job["batch_size"]) / seconds,
         "peak_mib": (torch.cuda.max_memory_allocated() if CUDA else resident) / 2**20,
-        "slots": steps[-1]["tokens/computed"] - steps[0]["tokens/computed"] if job["library"] == "prefpad" else slots,
-        "loss": float(np.mean([entry["loss"] for entry in steps[1:]])),
-        "loading_share": loading * (len(steps) - 1) / seconds,
+        "slots": slots,
+        "loss": float(np.mean([entry["loss"] for entry in steps[warm:]])),
+        "loading_share": loading * (len(steps) - warm) / seconds,
     }
 
 
