@@ -54,6 +54,18 @@ def test_outputs_and_gradients_equal_dense_attention(back_end, sequences, window
     )
 
 
+@pytest.mark.parametrize("window", [None, 4])
+def test_off_the_cpu_each_row_of_a_mask_is_aligned_for_the_kernels(mocker, window):
+    sdpa, meta = mocker.spy(attention.F, "scaled_dot_product_attention"), torch.device("meta")
+    tree = plan_tree([np.arange(21), np.r_[:17, 0, 0, 0], np.r_[:11, 0]])
+    tree_attention = TreeAttention(tree, meta, Kernels())
+    query, key = (torch.empty(n, 2, 8, device=meta) for n in (len(tree.input_ids), len(tree_attention.key_slots)))
+    tree_attention._by_sdpa(query, key, key, 1.0, window, 0.0)
+    masks = [call.args[3] for call in sdpa.call_args_list if len(call.args) > 3]
+    assert len(masks) >= 2
+    assert {(mask.storage_offset(), mask.stride(0) % 16) for mask in masks} == {(0, 0)}
+
+
 def test_the_plain_version_takes_the_arguments_of_the_real_call():
     ours, real = (list(inspect.signature(function).parameters) for function in (plain_varlen, varlen_attn))
     assert ours[:7] == real[:7]
