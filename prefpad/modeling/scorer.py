@@ -201,7 +201,10 @@ class Scorer:
     def _lm_head(self, hidden: Tensor, targets: Tensor) -> TokenScores:
         head = self.base.get_output_embeddings()
         with align_module_device(head):
-            weight, bias = (p.full_tensor() if isinstance(p, DTensor) else p for p in (head.weight, head.bias))
+            # With FSDP's offload, the shards lie in host memory.
+            weight, bias = (
+                p.full_tensor().to(hidden.device) if isinstance(p, DTensor) else p for p in (head.weight, head.bias)
+            )
             logit_map = LogitMap.of(self.config, getattr(head, "unpadded_rows", None))
             return self.head(hidden.to(weight.device), weight, bias, targets.to(weight.device), logit_map)
 
