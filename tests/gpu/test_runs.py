@@ -1,4 +1,4 @@
-"""The recipes with the shipped configs, on real GPUs. With only one, two ranks share it and talk over gloo."""
+"""The recipes with the shipped configs, on real GPUs."""
 
 import math
 import os
@@ -13,12 +13,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def launch(run, config, ranks, *flags, **options):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
     env = {
         "CUDA_VISIBLE_DEVICES": os.environ.get(
             "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))
         ),
         "NCCL_SOCKET_IFNAME": "lo",
-        "TEST_SHARE_GPU": "1" if torch.cuda.device_count() < ranks else "",
     }
     flags = ("--per_device_train_batch_size", 4 // ranks, *flags)
     return finish(run.start(config, *flags, launcher=["--num_processes", ranks], promote=False, env=env, **options))

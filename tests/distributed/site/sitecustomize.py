@@ -32,14 +32,6 @@ def promote_to_fsdp():
     AcceleratorState.__init__ = promoted
 
 
-def share_one_gpu():
-    """Each rank takes the first GPU, as if it were a node of its own. NCCL refuses that, so they talk over gloo."""
-    import torch.distributed as dist
-
-    os.environ["LOCAL_RANK"] = "0"
-    dist.init_process_group = lambda backend, start=dist.init_process_group, **options: start("gloo", **options)
-
-
 def report_after_training(folder):
     from transformers import Trainer
 
@@ -96,7 +88,5 @@ if "RANK" in os.environ and "TEST_REPORTS" in os.environ:
     refuse_to_end_before_ddp()
     if os.environ.get("TEST_PROMOTE"):
         promote_to_fsdp()
-    if os.environ.get("TEST_SHARE_GPU"):
-        share_one_gpu()
     if os.environ.get("TEST_DIE_AT") and os.environ["RANK"] == "1":
         die_while_saving(int(os.environ["TEST_DIE_AT"]))
