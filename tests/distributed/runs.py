@@ -1,7 +1,6 @@
 """A recipe on several ranks, beside one process at the same global batch."""
 
 import importlib
-import json
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from safetensors.torch import load_file
 from transformers import Trainer
 
 from tests.distributed.launch import read_reports, start
+from tests.encode.samples import write_rows
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
 
 FP32 = ["--dtype", "float32", "--bf16", "false"]
@@ -21,7 +21,7 @@ class Run:
         self.folder, self.task, self.reports = folder, task, folder / "reports"
         tiny_model(hidden_size=64, intermediate_size=128, head_dim=16).save_pretrained(folder / "base")
         tiny_tokenizer().save_pretrained(folder / "base")
-        (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in text_pairs(pairs)))
+        write_rows(folder / "pairs.jsonl", text_pairs(pairs))
         self.flags = [
             *(["--config", f"recipes/{task}_qlora_8b.yaml"] if qlora else []),
             *("--model_name_or_path", folder / "base", "--dataset_name", folder / "pairs.jsonl"),

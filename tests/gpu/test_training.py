@@ -76,7 +76,7 @@ def test_a_setting_leaves_the_run_as_it_is_on_a_cpu(tmp_path, settings):
 
 
 def heavy_run(folder, **settings):
-    """One step that takes about 3 GB in one pass."""
+    """One step that is too large for a single pass under the limit below."""
     ids = np.random.default_rng(0).integers(7, 300, (48, 3, 200)).tolist()
     rows = [dict(zip(("prompt_ids", "chosen_ids", "rejected_ids"), pair, strict=True)) for pair in ids]
     models = {name: tiny_model(intermediate_size=2048, seed=seed) for seed, name in enumerate(("model", "ref_model"))}

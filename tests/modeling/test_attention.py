@@ -19,6 +19,7 @@ from tests.modeling.contract import plain_varlen
 from tests.tiny import tiny_model
 
 CPU = torch.device("cpu")
+TORCH_2_11 = torch.__version__ < "2.12"  # whose call has no `enable_gqa`
 SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=6)
 
 
@@ -69,7 +70,7 @@ def test_off_the_cpu_each_row_of_a_mask_is_aligned_for_the_kernels(mocker, windo
 def test_the_plain_version_takes_the_arguments_of_the_real_call():
     ours, real = (list(inspect.signature(function).parameters) for function in (plain_varlen, varlen_attn))
     assert ours[:7] == real[:7]
-    assert set(ours[7:]) - {"corner"} <= {*real, *(["enable_gqa"] if torch.__version__ < "2.12" else [])}
+    assert set(ours[7:]) - set(real) == ({"corner", "enable_gqa"} if TORCH_2_11 else {"corner"})
 
 
 def halved_gradient(query, *args, **kwargs):
@@ -82,7 +83,8 @@ def halved_gradient(query, *args, **kwargs):
         (plain_varlen, None),
         (partial(plain_varlen, corner="upper"), "gave a wrong output"),
         (halved_gradient, "gave a wrong gradient"),
-        (varlen_attn, "raised "),  # the real call, which has no CPU kernel
+        # The real call, which has no CPU kernel.
+        (varlen_attn, "raised TypeError" if TORCH_2_11 else "raised NotImplementedError"),
     ],
 )
 def test_the_self_check_takes_the_variable_length_call_only_if_it_is_right(mocker, tokenizer, kernel, note):
