@@ -131,7 +131,7 @@ def load_processor(
 
 def run_settings(name: str, revision: str | None = None) -> RunSettings:
     """Empty for a model that prefpad's trainers did not save."""
-    path = _find_file(name, SETTINGS_FILE, revision)
+    path = find_file(name, SETTINGS_FILE, revision)
     return RunSettings() if path is None else RunSettings.read(path)
 
 
@@ -185,7 +185,7 @@ def load_model(
             say(f"{name} has no reward head, so training starts with a new one.")
     if complain:
         apart = (f"value_head.{kind}" for kind in ("safetensors", "bin"))
-        heads = [*filter(_REWARD_HEAD.match, unused), *(f for f in apart if _find_file(adapter or name, f, revision))]
+        heads = [*filter(_REWARD_HEAD.match, unused), *(f for f in apart if find_file(adapter or name, f, revision))]
         if heads:
             complain(
                 f"{adapter or name} has a head in {min(heads)}, which a {type(model).__name__} would ignore. Save it "
@@ -201,7 +201,7 @@ def load_model(
     keep_quantized_weights_trainable(model)
     if saved is None:
         return model
-    frozen_copy = _find_file(saved.name, f"{REFERENCE}/adapter_config.json", revision)
+    frozen_copy = find_file(saved.name, f"{REFERENCE}/adapter_config.json", revision)
     return saved.attach(model, trainable=trainable, start=REFERENCE if frozen_copy else None)
 
 
@@ -222,7 +222,7 @@ def as_reference(model: PeftModel) -> Iterator[None]:
 
 def load_reference_adapter(model: PeftModel, name: str) -> bool:
     """If the adapter `name` was trained further from an earlier one, add that one to `model` as `REFERENCE`."""
-    if not _find_file(name, f"{REFERENCE}/adapter_config.json", None):
+    if not find_file(name, f"{REFERENCE}/adapter_config.json", None):
         return False
     from prefpad.models.adapters import QUIET_ABOUT_KEYS
 
@@ -389,14 +389,14 @@ def separate_pad_from_eos(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -
 
 
 def _has_tokenizer(name: str, revision: str | None) -> bool:
-    return any(_find_file(name, file, revision) for file in _TOKENIZER_FILES)
+    return any(find_file(name, file, revision) for file in _TOKENIZER_FILES)
 
 
 def _has_processor(name: str, revision: str | None) -> bool:
-    return any(_find_file(name, file, revision) for file in ("processor_config.json", "preprocessor_config.json"))
+    return any(find_file(name, file, revision) for file in ("processor_config.json", "preprocessor_config.json"))
 
 
-def _find_file(name: str, file: str, revision: str | None) -> Path | None:
+def find_file(name: str, file: str, revision: str | None) -> Path | None:
     """Without a connection, the cache answers for the Hub."""
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).exists() else None
