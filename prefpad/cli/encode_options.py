@@ -48,7 +48,14 @@ ChatTemplateOption = Annotated[
     str | None, _option("--chat-template", "Jinja text, or a file of it, in place of the tokenizer's template.")
 ]
 SystemPromptOption = Annotated[str | None, _option("--system-prompt", "A system message for pairs that have none.")]
-AsChatOption = Annotated[bool, _option("--as-chat/--no-as-chat", "Turn plain pairs into user and assistant messages.")]
+AsChatOption = Annotated[
+    bool | None,
+    _option(
+        "--as-chat/--no-as-chat",
+        "Turn plain text into user and assistant messages. By default, unless the replies continue the prompts.",
+        show_default=False,
+    ),
+]
 ProcessorOption = Annotated[
     str | None, _option("--processor-kwargs", "Settings for the image processor.", metavar="JSON")
 ]
@@ -69,7 +76,7 @@ def for_model(
     overlong: str = "truncate",
     chat_template: str | None = None,
     system_prompt: str | None = None,
-    as_chat: bool = False,
+    as_chat: bool | None = None,
     processor_kwargs: str | None = None,
     trust_remote_code: bool = False,
     quiet: bool = False,

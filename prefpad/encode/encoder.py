@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice, takewhile
+from itertools import chain, groupby, islice, repeat, takewhile
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from prefpad.encode.chat.images import filled, has_its_image_tokens, masks_after
 from prefpad.encode.chat.template import TemplateRefusedError
 from prefpad.encode.chat.writer import ChatWriter, Draft, as_messages
 from prefpad.encode.images import ImageEncoder
+from prefpad.encode.plain import MIXTURE_ENTRY, VOTERS, are_questions, continues, is_plain
 from prefpad.encode.render import Rendered, Renderer
 from prefpad.encode.settings import EncodeSettings, Frame
 from prefpad.encode.tokens import TokenExample, shared_length
@@ -32,6 +33,10 @@ SYSTEM_ROLES = ("system", "developer")
 _BATCH = 256
 _STRAY = "its text holds the model's image token, with no image for it"
 WITHOUT_TEMPLATE = "in plain text, so without the chat template; `as_chat` applies it"
+_DECIDED = {
+    True: "in plain text that reads as questions and answers, so with the chat template; `as_chat=False` joins them",
+    False: "in plain text that the replies continue, so without the chat template; `as_chat` applies it",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +62,17 @@ class Encoder:
         self.settings, self.images = settings, ImageEncoder.of(processor)
         self.frame = Frame.of(tokenizer, seq2seq=settings.seq2seq)
         self.renderer = Renderer(tokenizer, self.frame, seq2seq=settings.seq2seq)
+        self.decisions: set[bool] = set()  # what `encode` has taken for `as_chat`, where that is None
 
     def encode(
         self, examples: Iterable[TextExample], counts: RowCounts, *, keep_equal: bool = False
     ) -> Iterator[EncodedExample]:
         """Yield the examples that can be trained on, and enter the others in `counts`."""
-        remaining = iter(examples)
-        while read := list(islice(remaining, _BATCH)):
-            batch = [self._with_settings(example, counts.remarks) for example in read]
+        sources = groupby(examples, lambda example: example.row.get(MIXTURE_ENTRY))
+        remaining = chain.from_iterable(self._with_decision(source) for _, source in sources)
+        while decided := list(islice(remaining, _BATCH)):
+            read = [example for example, _ in decided]
+            batch = [self._with_settings(example, counts.remarks, decision) for example, decision in decided]
             for as_read, example, result in zip(read, batch, self._tokenize(batch), strict=True):
                 if isinstance(result, TemplateRefusedError):
                     counts.skip(str(result), example.origin)
@@ -134,25 +142,51 @@ class Encoder:
         counts.kept += 1
         return fitted
 
-    def _with_settings(self, example: TextExample, remarks: Notices) -> TextExample:
-        """Apply `as_chat` and `system_prompt`, and remark on whatever is not applied."""
-        system, as_chat = self.settings.system_prompt, self.settings.as_chat
+    def _with_decision(self, source: Iterator[TextExample]) -> Iterator[tuple[TextExample, bool | None]]:
+        """Each example with its source's decision for `as_chat`. That is None until a row calls for one."""
+        for example in source:
+            if self.settings.as_chat is None and self._could_be_either(example):
+                head = [example, *islice(source, VOTERS - 1)]
+                decision = self.renderer.templated and are_questions(filter(self._could_be_either, head))
+                self.decisions.add(decision)
+                yield from zip(chain(head, source), repeat(decision))
+            else:
+                yield example, None
+
+    def _could_be_either(self, example: TextExample) -> bool:
+        return is_plain(example) and not self._is_rendered(example)
+
+    def _is_rendered(self, example: TextExample) -> bool:
+        return self.renderer.is_rendered(str(example.prompt) or "".join(map(str, example.replies[:1])))
+
+    def _with_settings(self, example: TextExample, remarks: Notices, decision: bool | None = None) -> TextExample:
+        """Apply `as_chat` and `system_prompt`, and remark on whatever is not applied.
+
+        An example that comes alone, with no `decision` of its source, decides for itself.
+        """
+        system = self.settings.system_prompt
+        as_chat = self.settings.as_chat if decision is None else decision
+        if as_chat is None:
+            as_chat = self.renderer.templated and is_plain(example) and not continues(example)
         if example.images:
             placeholder = self._image_encoder(example).placeholder
             # A plain question about an image is a chat, unless it was written out with the model's own token.
             written_out = isinstance(example.prompt, str) and placeholder in example.prompt
-            as_chat = as_chat or (self.renderer.templated and not written_out)
+            as_chat = self.settings.as_chat or (self.renderer.templated and not written_out)
+            decision = None
             example = with_marks(example, placeholder)
         if isinstance(example.prompt, str):
-            if self.renderer.is_rendered(example.prompt or "".join(map(str, example.replies[:1]))):
+            if self._is_rendered(example):
                 if system or self.settings.as_chat:
                     remarks.add(
                         "already rendered by a template, so without `system_prompt` or `as_chat`", example.origin
                     )
                 return example
+            if self.renderer.templated and decision is not None:
+                remarks.add(_DECIDED[decision], example.origin)
+            elif self.renderer.templated and not as_chat:
+                remarks.add(WITHOUT_TEMPLATE, example.origin)
             if not as_chat:
-                if self.renderer.templated:
-                    remarks.add(WITHOUT_TEMPLATE, example.origin)
                 if example.tools:
                     remarks.add("in plain text, so without their `tools`", example.origin)
                 return replace(example, prompt=f"{system}\n\n{example.prompt}") if system else example

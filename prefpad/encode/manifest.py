@@ -1,6 +1,6 @@
 """What a prepared folder's manifest says: what the examples were made from, and what became of the rows."""
 
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from typing import Any
 
 from prefpad.data import Source
@@ -24,15 +24,27 @@ def recipe_of(
     }
 
 
+def stored_settings(manifest: dict[str, Any]) -> EncodeSettings:
+    """The settings that give the stored ids. Where the data decided `as_chat`, they hold the decision."""
+    settings = EncodeSettings.from_stored(**manifest["settings"])
+    decisions = manifest.get("decisions", [])
+    return replace(settings, as_chat=decisions[0]) if len(decisions) == 1 else settings
+
+
 def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """How a manifest departs from a recipe, in words. A setting that is newer than the manifest had its default."""
+    """How a manifest departs from a recipe, in words. A setting that is newer than the manifest had its default.
+
+    A folder keeps the ids that it has. So its revision does not count, nor does `as_chat` if that is left open.
+    """
     parts = [part for part, value in stored["tokenizer"].items() if wanted["tokenizer"].get(part) != value]
     found = [f"the tokenizer differs in its {', '.join(parts)}"] if parts else []
-    settings = asdict(EncodeSettings()) | stored["settings"]
+    settings = asdict(stored_settings(stored))
+    settings["as_chat"] = bool(settings["as_chat"])
+    ignored = ("revision", "as_chat") if wanted["settings"]["as_chat"] is None else ("revision",)
     found += [
         f"`{name}` is {settings[name]!r:.80} there and {value!r:.80} here"
         for name, value in wanted["settings"].items()
-        if settings[name] != value
+        if settings[name] != value and name not in ignored
     ]
     if stored.get("has_images") and wanted.get("processor") != stored["processor"]:
         found.append("the image processor, or its settings, differ")

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +12,29 @@ from xxhash import xxh3_128
 from prefpad.data import Source, open_source
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.image_values import SUCH_AS
-from prefpad.data.records import DataKind
 from prefpad.encode import store
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.fingerprint import digest
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.manifest import counts_from_json, counts_to_json, differences, recipe_of
+from prefpad.encode.manifest import counts_from_json, counts_to_json, differences, recipe_of, stored_settings
 from prefpad.encode.settings import EncodeSettings
 from prefpad.encode.source import encode_source
-from prefpad.encode.table import holds_images, linked_images, open_rows, to_row, with_sources_renamed, write_rows
+from prefpad.encode.table import (
+    holds_images,
+    ids_fingerprint,
+    linked_images,
+    open_rows,
+    to_row,
+    with_sources_renamed,
+    write_rows,
+)
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 from prefpad.progress import tracked
 
-KIND, VERSION = "prefpad prepared pairs", 3  # version 2 may hold unpaired data, and version 3 images
-_TEXT_VERSIONS = {DataKind.PAIRS: 1, DataKind.UNPAIRED: 2}  # so that earlier releases open what they can
-# Raise this when a change to reading or encoding gives other ids for the same input, so that automatic caches are
-# rebuilt. Folders that users named keep opening.
-ENCODING_REVISION = 3
+# Version 2 may hold unpaired data, and version 3 images. Version 4 has the encoding's revision and its decisions.
+KIND, VERSION = "prefpad prepared pairs", 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Prepared:
     counts: RowCounts
     folder: Path
     reused: bool
+    settings: EncodeSettings  # as `stored_settings` gives them
 
 
 def is_prepared(source: object) -> bool:
@@ -52,7 +57,7 @@ def prepare_cached(
     """The source's examples from the automatic cache, which is built when it is missing or damaged."""
     recipe = recipe_of(tokenizer, settings, _finite(source), images := ImageEncoder.of(processor))
     features = getattr(source.dataset, "features", None)  # the names of classes are no part of the rows
-    folder = store.cache_home() / "pairs" / digest([recipe, VERSION, ENCODING_REVISION, features])
+    folder = store.cache_home() / "pairs" / digest([recipe, VERSION, features])
     with store.locked(folder):
         if store.holds_data(folder):
             try:
@@ -89,6 +94,11 @@ def prepare_into(
                 raise PrefPadError(f"{error} Pass --overwrite to replace it.") from None
             if found := differences(manifest, recipe) or _images_changed(manifest, source):
                 raise PrefPadError(f"{folder} was prepared otherwise: {found}. Pass --overwrite to replace it.")
+            if not _has_todays_ids(folder, manifest, source, tokenizer, settings, images):
+                raise PrefPadError(
+                    f"{folder} holds other ids than this command gives: it is from an earlier release, or has another "
+                    "`as_chat`. Pass --overwrite to replace it. A run that is still to be resumed needs it as it is."
+                )
             if manifest.get("reopen") == reopen:  # or else the source has moved, and the manifest must follow it
                 return _open(folder, manifest, source, strict, source.needs_pairs)
         return _build(folder, source, Encoder(tokenizer, settings, images), {**recipe, "reopen": reopen}, strict)
@@ -117,6 +127,11 @@ def open_prepared(
             "with, or run `prefpad prepare --overwrite` again."
         )
     prepared = _open(folder, manifest, None, strict, needs_pairs)
+    if prepared.settings.revision < settings.revision:
+        say(
+            f"{folder} keeps the ids of the earlier release that prepared it. If the data has questions in plain text, "
+            "tool calls, reasoning or replies of several turns, run `prefpad prepare --overwrite` again."
+        )
     if store.identity(folder) != verified:
         raise PrefPadError(f"{folder} was prepared anew while it was being opened. Start again.")
     for file in dict.fromkeys(image.file for image in linked_images(prepared.dataset)):
@@ -126,6 +141,21 @@ def open_prepared(
                 "run `prefpad prepare --overwrite` again."
             )
     return prepared
+
+
+def _has_todays_ids(
+    folder: Path,
+    manifest: dict[str, Any],
+    source: Source,
+    tokenizer: Tokenizer,
+    settings: EncodeSettings,
+    images: ImageEncoder | None,
+) -> bool:
+    """Whether encoding the source now would give the folder's ids. Unless the settings are the very same, we try it."""
+    if manifest["settings"] == asdict(settings):
+        return True
+    today = prepare_cached(source, tokenizer, settings, processor=images).dataset
+    return ids_fingerprint(today) == ids_fingerprint(open_rows(folder / store.DATA))
 
 
 def _image_files(source: Source) -> str:
@@ -172,14 +202,14 @@ def _build(folder: Path, source: Source, encoder: Encoder, recipe: dict[str, Any
         write_rows(data, map(to_row, tracked(encoded, f"Encoding {source.name}")))
         if source.files and source.fingerprint() != recipe["source"]:
             raise PrefPadError(f"{source.name} changed while it was being read. Start again once it is written.")
-        manifest.update(recipe, source_name=source.name, origins=_names(source))
+        manifest.update(recipe, source_name=source.name, origins=_names(source), decisions=sorted(encoder.decisions))
         rows = open_rows(data)
-        manifest.update({"has_images": True} if holds_images(rows) else {"version": _TEXT_VERSIONS[counts.kind]})
+        manifest["has_images"] = holds_images(rows)
         if next(linked_images(rows), None) or any(SUCH_AS in reason for reason in counts.skipped.counts):
             manifest["image_files"] = _image_files(source)
         # The warnings of reading are stored, so that a run that finds the examples prepared still gives them.
         manifest.update(account=counts_to_json(counts), warnings=source.notices.given)
-    return Prepared(open_rows(folder / store.DATA), counts, folder, reused=False)
+    return Prepared(open_rows(folder / store.DATA), counts, folder, reused=False, settings=stored_settings(manifest))
 
 
 def _enforce_strict(counts: RowCounts) -> None:
@@ -202,15 +232,12 @@ def _open(folder: Path, manifest: dict[str, Any], source: Source | None, strict:
         counts.kind.require_pairs(folder if source is None else source.name)
     if strict:
         _enforce_strict(counts)
-    if "losses" not in manifest["account"]:
-        say(
-            f"{folder} is from a release that did not check what the chat template keeps. If the data has tool calls, "
-            "reasoning or replies of several turns, run `prefpad prepare --overwrite` again."
-        )
     notices = Notices() if source is None else source.notices
     for topic, message in manifest["warnings"].items():
         for old, new in renamed.items():
             message = message.replace(old, new, 1)
         notices.once(topic, message)
     dataset = open_rows(folder / store.DATA)
-    return Prepared(with_sources_renamed(dataset, renamed) if renamed else dataset, counts, folder, reused=True)
+    if renamed:
+        dataset = with_sources_renamed(dataset, renamed)
+    return Prepared(dataset, counts, folder, reused=True, settings=stored_settings(manifest))

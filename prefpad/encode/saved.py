@@ -1,7 +1,7 @@
 """The record that is saved with a trained model, so that it is later scored, merged and resumed as it was trained."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from prefpad.atomic import atomic_path
 from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError
 
-FILE, KIND, VERSION = "prefpad_settings.json", "prefpad settings", 2
+FILE, KIND, VERSION = "prefpad_settings.json", "prefpad settings", 3  # version 3 has the encoding's revision
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class RunSettings:
             stored = json.loads(path.read_bytes())
             if stored["version"] > VERSION:
                 raise ValueError(f"it has version {stored['version']}, from a newer prefpad")
-            kinds = (EncodeSettings, dict, RunMethod, BaseWeights, dict, ProbeScores)[
-                : 2 if stored["version"] < 2 else 6
-            ]
+            kinds: list[Callable[..., object]] = [EncodeSettings.from_stored, dict]
+            if stored["version"] >= 2:
+                kinds += [RunMethod, BaseWeights, dict, ProbeScores]
             parts: list[Any] = [
                 stored[name] and kind(**stored[name]) for name, kind in zip(vars(cls()), kinds, strict=False)
             ]

@@ -1,13 +1,21 @@
 """The settings that decide a pair's token ids, and the special tokens that frame them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
+from typing import Any
 
 from prefpad.encode.backend import Tokenizer, unchanged
 from prefpad.errors import PrefPadError
 
 OVERLONG_POLICIES = ("truncate", "drop", "error")
 PROMPT_TRUNCATIONS = ("start", "middle", "end")
+
+# Raise this when a change to reading or encoding shows the model something else for the same input. Automatic caches
+# are then rebuilt. Folders that users named keep opening, and a resumed run asks for the revision that it recorded.
+REVISION = 4
+# That of stored settings which name none. It drops an image's transparency, trains a pair without what the template
+# leaves out, and takes reasoning that has only its closing tag for the answer.
+EARLIER_REVISION = 3
 
 
 def require_int(name: str, value: object, minimum: int) -> None:
@@ -27,15 +35,23 @@ def is_unicode(text: str) -> bool:
 
 @dataclass(frozen=True)
 class EncodeSettings:
-    """Everything apart from the tokenizer that changes the ids. A cache is keyed by all of it."""
+    """Everything apart from the tokenizer that changes the ids. A cache is keyed by all of it.
+
+    With `as_chat` None, each source's own text decides whether its plain rows get the chat template.
+    """
 
     max_length: int | None = 1024
     max_prompt_length: int | None = None
     overlong: str = "truncate"
     system_prompt: str | None = None
-    as_chat: bool = False
+    as_chat: bool | None = None
     seq2seq: bool = False
     prompt_truncation: str = "start"
+    revision: int = field(default=REVISION, compare=False, repr=False, kw_only=True)
+
+    @classmethod
+    def from_stored(cls, **stored: Any) -> "EncodeSettings":
+        return cls(**{"revision": EARLIER_REVISION, **stored})
 
     def __post_init__(self) -> None:
         require_int("max_length", self.max_length, 2)
@@ -45,6 +61,10 @@ class EncodeSettings:
                 object.__setattr__(self, name, int(getattr(self, name)))
         if not isinstance(self.system_prompt, str | None) or not is_unicode(self.system_prompt or ""):
             raise PrefPadError(f"`system_prompt` is {self.system_prompt!r:.60}; expected valid Unicode text, or None.")
+        if self.as_chat not in (None, True, False):
+            raise PrefPadError(
+                f"`as_chat` is {self.as_chat!r:.60}; expected true, false, or None to decide by the data."
+            )
         for name, choices in (("overlong", OVERLONG_POLICIES), ("prompt_truncation", PROMPT_TRUNCATIONS)):
             if getattr(self, name) not in choices:
                 raise PrefPadError(f"`{name}` is {getattr(self, name)!r}; expected one of {', '.join(choices)}.")

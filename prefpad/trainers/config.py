@@ -72,7 +72,9 @@ class Options:
     overlong: str = setting("truncate", "What to do with a pair over max_length: truncate, drop or error.")
     chat_template: str | None = setting(None, "Jinja text, or a file of it, in place of the tokenizer's template.")
     system_prompt: str | None = setting(None, "A system message for pairs that have none.")
-    as_chat: bool = setting(False, "Turn plain pairs into user and assistant messages.")
+    as_chat: bool | None = setting(
+        None, "Turn plain pairs into user and assistant messages. If unset, unless the replies continue the prompts."
+    )
     strict: bool = setting(False, "Stop at the first row that would be skipped.")
     validation_pairs: int = setting(0, "With no eval_dataset, hold out this many pairs, or a fifth if that is fewer.")
     group_by_prompt: bool = setting(False, "Keep a prompt's pairs in one batch, so that they share its computation.")

@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -94,6 +94,22 @@ class TrainerData:
     has_images: bool = False  # whether any of the data that was read so far does
     _split: tuple[DataLike, Dataset | EncodedStream, Dataset | EncodedStream] | None = None
     _prepared: list[Encoded] = field(default_factory=list)
+    _decisions: list[set[bool]] = field(default_factory=list)  # what each source has taken for `as_chat`
+
+    @property
+    def recorded(self) -> EncodeSettings:
+        """The settings to save with the model. They hold what the data decided for `as_chat`, if all of it agrees."""
+        decisions = set().union(*self._decisions)
+        return replace(self.settings, as_chat=decisions.pop()) if len(decisions) == 1 else self.settings
+
+    def follow(self, recorded: EncodeSettings) -> bool:
+        """Encode from now on as the run did that `recorded` this. Returns whether that is a change."""
+        as_chat = recorded.as_chat if self.options.as_chat is None else self.options.as_chat
+        if as_chat == self.recorded.as_chat and recorded.revision == self.settings.revision:
+            return False
+        self.settings = replace(self.settings, as_chat=as_chat, revision=recorded.revision)
+        self._decisions.clear()
+        return True
 
     def vocab_size(self) -> int:
         return min(map(vocabulary_size, self.models))
@@ -127,11 +143,13 @@ class TrainerData:
             source = open_source(data).by_label() if self.takes_labels else open_source(data).pairs_only()
             if source.streaming:
                 self.has_images |= self.images is not None and has_images(source)
-                return EncodedStream(source, Encoder(tokenizer, settings, self.images), strict=strict)
-            name, prepared = (
-                source.name,
-                prepare_cached(source, tokenizer, settings, strict=strict, processor=self.images),
-            )
+                encoder = Encoder(tokenizer, settings, self.images)
+                self._decisions.append(encoder.decisions)  # filled once the stream is read
+                return EncodedStream(source, encoder, strict=strict)
+            name = source.name
+            prepared = prepare_cached(source, tokenizer, settings, strict=strict, processor=self.images)
+        if prepared.settings.as_chat is not None:
+            self._decisions.append({prepared.settings.as_chat})
         self.has_images |= holds_images(prepared.dataset)
         say(prepared.counts.describe(f"{role.capitalize()} data, {name}{' (cached)' if prepared.reused else ''}"))
         check_vocabulary(prepared.dataset, self.vocab_size())

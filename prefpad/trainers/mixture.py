@@ -19,6 +19,7 @@ from prefpad.data.files import format_of
 from prefpad.data.hub import HUB_PREFIX
 from prefpad.data.records import DataKind, Row
 from prefpad.data.source import Source, called, open_source
+from prefpad.encode.plain import MIXTURE_ENTRY
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 from prefpad.trainers.data import scratch_file
@@ -48,12 +49,13 @@ def converted(
     if mixture.streaming:
         warn("`streaming` is ignored, because a mixture with files is read whole.")
     files, sizes, kinds = [], [], set[DataKind]()
-    for entry in mixture.datasets:
+    for number, entry in enumerate(mixture.datasets):
         source, counts = _opened(entry, columns), RowCounts(strict=strict)
         source = source.by_label() if labels else source.pairs_only()
         files.append(Path(scratch_file()))
         with called(columns="--columns"):
-            write(records(source.examples(counts, _rows(source, entry.columns)), (), counts), files[-1])
+            rows = records(source.examples(counts, _rows(source, entry.columns)), (), counts)
+            write((row | {MIXTURE_ENTRY: number} for row in rows), files[-1])
         say(counts.describe_reading(source.name))
         sizes.append(counts.examples)
         kinds.add(counts.kind)

@@ -88,7 +88,8 @@ def test_another_setting_rebuilds_the_cache_and_is_refused_by_a_named_folder(cha
     other, ((name, value),) = EncodeSettings(**{"max_length": 16, **change}), change.items()
     prepare_cached(open_source(file), tokenizer, SETTINGS)
     assert not prepare_cached(open_source(file), tokenizer, other).reused
-    with pytest.raises(PrefPadError, match=f"`{name}` is {getattr(SETTINGS, name)!r} there and {value!r} here"):
+    stored = False if name == "as_chat" else getattr(SETTINGS, name)  # as the data decided
+    with pytest.raises(PrefPadError, match=f"`{name}` is {stored!r} there and {value!r} here"):
         open_prepared(folder, tokenizer, other)
 
 

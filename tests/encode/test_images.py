@@ -1,6 +1,5 @@
 """Prompts with images, from text to ids and into a prepared folder. The oracle is the model's own processor."""
 
-import json
 import shutil
 
 import pytest
@@ -146,14 +145,13 @@ def test_the_cache_follows_image_files_that_change_appear_or_move(data, tmp_path
     assert cached(tmp_path / "copy/pairs.jsonl") == (False, [third, second])
 
 
-def test_a_prepared_folder_has_version_3_only_with_images_and_notices_what_changed(data, tmp_path):
+def test_a_prepared_folder_needs_its_processor_only_with_images_and_notices_what_changed(data, tmp_path):
     processor, settings = tiny_processor(), EncodeSettings()
     text = write_rows(tmp_path / "text.jsonl", [{"prompt": "why", **REPLIES}])
-    for source, version in ((text, 1), (data, 3)):
-        folder = tmp_path / str(version)
+    for source, name in ((text, "words"), (data, "pictures")):
+        folder = tmp_path / name
         prepare_into(folder, open_source(source), processor.tokenizer, settings, processor=processor)
-        assert json.loads((folder / "prefpad.json").read_text())["version"] == version
-    assert len(open_prepared(tmp_path / "1", processor.tokenizer, settings).dataset) == 1
+    assert len(open_prepared(tmp_path / "words", processor.tokenizer, settings).dataset) == 1
     picture(5).save(tmp_path / "data/a.png")
     with pytest.raises(PrefPadError, match=r"a\.png, which has changed or gone"):
         open_prepared(folder, processor.tokenizer, settings, processor=processor)

@@ -9,10 +9,9 @@ from transformers import AutoTokenizer
 
 from prefpad import PrefPadCollator, PrefPadError
 from prefpad.data import open_source
-from prefpad.encode import prepared
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.prepared import open_prepared, prepare_cached, prepare_into
-from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from prefpad.errors import PrefPadWarning
 from tests.encode import samples
 from tests.encode.agents import answer, encode_rows, result, row, scored, tokenizer_for, user, whole
@@ -227,22 +226,20 @@ def test_strict_refuses_a_partial_loss_also_in_pairs_that_are_stored(tmp_path):
         open_prepared(tmp_path / "out", tokenizer, settings, strict=True)
 
 
-def test_pairs_cached_before_templates_were_checked_are_built_again(tokenizer, tmp_path, monkeypatch):
+def test_pairs_cached_before_templates_were_checked_are_built_again(tokenizer, tmp_path):
     source = open_source(write_rows(tmp_path / "a.jsonl", [THINKING]))
-    with monkeypatch.context() as released:
-        released.setattr(prepared, "ENCODING_REVISION", 1)
-        prepare_cached(source, tokenizer, EncodeSettings())
+    prepare_cached(source, tokenizer, EncodeSettings(revision=EARLIER_REVISION))
     assert [prepare_cached(source, tokenizer, EncodeSettings()).reused for _ in range(2)] == [False, True]
 
 
-def test_a_folder_from_before_opens_and_says_that_it_was_not_checked(notices, tmp_path):
+def test_a_folder_from_before_opens_and_says_that_it_keeps_its_ids(notices, tmp_path):
     stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "v1", tmp_path / "v1")
     tokenizer, settings = AutoTokenizer.from_pretrained(stored / "tokenizer"), EncodeSettings(16)
     prepare_into(tmp_path / "new", open_source(stored / "pairs.jsonl"), tokenizer, settings)
     new = open_prepared(tmp_path / "new", tokenizer, settings).dataset
-    assert "did not check" not in notices()
+    assert "earlier release" not in notices()
     old = open_prepared(stored / "prepared", tokenizer, settings).dataset
-    assert "did not check what the chat template keeps" in notices()
+    assert "keeps the ids of the earlier release" in notices()
     assert all(list(old[name]) == list(new[name]) for name in ("prompt_ids", "chosen_ids", "rejected_ids"))
 
 

@@ -127,7 +127,7 @@ def test_text_rows_and_chat_rows_in_one_file_are_each_right(tokenizer, tmp_path)
         ("why", " yes</s>", " no</s>"),
         ("<|user|>why</s><|assistant|>", "yes</s>", "no</s>"),
     ]
-    assert "1 in plain text, so without the chat template" in counts.remarks.describe()
+    assert "1 in plain text that the replies continue, so without the chat template" in counts.remarks.describe()
 
 
 @pytest.mark.parametrize("row", [chat("why", tools=TOOLS), plain("why", tools=TOOLS)], ids=["chat", "plain"])

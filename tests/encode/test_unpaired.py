@@ -1,7 +1,5 @@
 """Unpaired data as token ids, and in prepared folders."""
 
-import json
-
 import pytest
 
 from prefpad import PrefPadError
@@ -13,7 +11,7 @@ from prefpad.encode.settings import EncodeSettings
 from prefpad.encode.source import encode_source
 from prefpad.encode.table import ids_fingerprint
 from tests.encode.samples import encode, write_rows
-from tests.tiny import text_pairs, unpaired_rows
+from tests.tiny import unpaired_rows
 
 SETTINGS = EncodeSettings()
 
@@ -57,10 +55,9 @@ def test_a_long_example_is_cut_and_counted(encoded):
         encoded([row, {**row, "label": None}])
 
 
-def test_only_unpaired_data_takes_the_new_format_version(tmp_path, tokenizer):
-    for name, rows, version in (("pairs", text_pairs(2), 1), ("unpaired", unpaired_rows(2), 2)):
-        prepare_into(tmp_path / name, open_source(write_rows(tmp_path / f"{name}.jsonl", rows)), tokenizer, SETTINGS)
-        assert json.loads((tmp_path / name / "prefpad.json").read_text())["version"] == version
+def test_a_folder_does_not_hand_unpaired_data_to_a_method_for_pairs(tmp_path, tokenizer):
+    source = open_source(write_rows(tmp_path / "a.jsonl", unpaired_rows(2)))
+    prepare_into(tmp_path / "unpaired", source, tokenizer, SETTINGS)
     with pytest.raises(PrefPadError, match=r"unpaired is unpaired.*PrefPadKTOTrainer"):
         open_prepared(tmp_path / "unpaired", tokenizer, SETTINGS, needs_pairs=True)
 
