@@ -24,7 +24,7 @@ from prefpad.notices import warn
 class HeldOutPrompts:
     """`columns` is the training data's mapping. Those of its columns that the evaluation data has apply to it too."""
 
-    def __init__(self, name: str, columns: Mapping[str, str]) -> None:
+    def __init__(self, name: str, columns: Mapping[str, str], encoding: str | None) -> None:
         self.name, self._hashes = name, set[int]()
         layout_for = cache(partial(_layout, columns))
 
@@ -32,7 +32,7 @@ class HeldOutPrompts:
             return names_replies(cells, columns) or bool(layout_for(tuple(cells)).prompt_columns)
 
         lacking, names = Notices(), dict[str, None]()
-        for row in (row for source in _splits(name) for row in source.rows(is_header)):
+        for row in (row for source in _splits(name, encoding) for row in source.rows(is_header)):
             found = prompts_of_row(row, layout_for(tuple(row.values)))
             hashes = {question_hash(each.prompt, each.images) for each in found} - {0}
             self._hashes |= hashes
@@ -75,10 +75,10 @@ def _layout(columns: Mapping[str, str], names: tuple[str, ...]) -> DataLayout:
         return layout_of(list(names), {role: name for role, name in columns.items() if name.split(".")[0] in names})
 
 
-def _splits(name: str) -> Iterator[Source]:
+def _splits(name: str, encoding: str | None) -> Iterator[Source]:
     """Of data with splits, those for testing and validation."""
-    whole = open_source(name, split=HELD_OUT)
+    whole = open_source(name, split=HELD_OUT, encoding=encoding)
     yield whole
     for split in whole.splits:
         if is_held_out(split) and split != whole.split:
-            yield open_source(name, split=split)
+            yield open_source(name, split=split, encoding=encoding)

@@ -11,7 +11,7 @@ from prefpad.cli.given import given, refuse_given
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 
-_DATA = ("data", "split", "config", "columns")
+_DATA = ("data", "split", "config", "columns", "text_encoding")
 
 
 def compare(
@@ -31,6 +31,7 @@ def compare(
     split: reading.SplitOption = None,
     config: reading.ConfigOption = None,
     columns: reading.ColumnsOption = None,
+    text_encoding: reading.EncodingOption = None,
 ) -> None:
     """Say whether B is better than A: in accuracy on the same pairs, or in win rate on the same prompts."""
     from prefpad.guard import check_file, new_file
@@ -57,7 +58,7 @@ def compare(
         print(words.headline(comparison))
         print_sections([words.table(comparison)], sys.stdout)
     if html is not None:
-        pairs = reading.open_unprepared(data, split, config, columns) if data else None
+        pairs = reading.open_unprepared(data, split, config, columns, text_encoding) if data else None
         with new_file(html) as temporary:
             temporary.write_text(words.comparison_as_html(comparison, pairs), encoding="utf-8")
         say(f"Wrote {html}.")

@@ -10,7 +10,15 @@ import typer
 from prefpad import notices
 from prefpad.cli import encode_options as encoding
 from prefpad.cli.given import refuse_given
-from prefpad.cli.source_options import ColumnsOption, ConfigOption, SourceArgument, SplitOption, StrictOption, open_data
+from prefpad.cli.source_options import (
+    ColumnsOption,
+    ConfigOption,
+    EncodingOption,
+    SourceArgument,
+    SplitOption,
+    StrictOption,
+    open_data,
+)
 from prefpad.errors import PrefPadError
 
 
@@ -40,6 +48,7 @@ def convert(
     split: SplitOption = None,
     config: ConfigOption = None,
     columns: ColumnsOption = None,
+    text_encoding: EncodingOption = None,
     strict: StrictOption = False,
     task: encoding.TaskOption = encoding.Task.DPO,
     max_length: encoding.MaxLengthOption = 1024,
@@ -81,7 +90,7 @@ def convert(
     elif math.isnan(min_margin):
         raise PrefPadError("--min-margin is not a number. Give one such as 0 or -0.5.")
 
-    opened, counts = open_data(source, split, config, columns), RowCounts(strict=strict)
+    opened, counts = open_data(source, split, config, columns, text_encoding), RowCounts(strict=strict)
     if output is not None:
         check_format(output)
         check_file(output, reads=[source, *opened.files, *(exclude_prompts or ()), scores])
@@ -90,7 +99,7 @@ def convert(
     if exclude_prompts:
         from prefpad.clean.prompts import HeldOutPrompts
 
-        tests = [*(HeldOutPrompts(name, opened.columns) for name in exclude_prompts), *tests]
+        tests = [*(HeldOutPrompts(name, opened.columns, text_encoding) for name in exclude_prompts), *tests]
     examples = opened.examples(counts)
     examples = examples if output is None else tracked(examples, f"Reading {opened.name}")
     candidates: Iterator[drops.Candidate] = map(drops.Candidate, examples)

@@ -12,7 +12,7 @@ def given(context: typer.Context, names: Iterable[str]) -> list[str]:
 
 
 def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    return f"--{name.replace('text_encoding', 'encoding').replace('_', '-')}"
 
 
 def refuse_given(context: typer.Context, names: Iterable[str], why: str) -> None:

@@ -12,7 +12,15 @@ import typer
 from prefpad import notices
 from prefpad.cli import encode_options as encoding
 from prefpad.cli.given import flag, given, refuse_given
-from prefpad.cli.source_options import ColumnsOption, ConfigOption, SourceArgument, SplitOption, StrictOption, open_data
+from prefpad.cli.source_options import (
+    ColumnsOption,
+    ConfigOption,
+    EncodingOption,
+    SourceArgument,
+    SplitOption,
+    StrictOption,
+    open_data,
+)
 from prefpad.errors import PrefPadError
 
 if TYPE_CHECKING:
@@ -42,6 +50,7 @@ def inspect(
     split: SplitOption = None,
     config: ConfigOption = None,
     columns: ColumnsOption = None,
+    text_encoding: EncodingOption = None,
     strict: StrictOption = False,
     task: encoding.TaskOption = encoding.Task.DPO,
     max_length: encoding.MaxLengthOption = 1024,
@@ -77,7 +86,7 @@ def inspect(
         refuse_given(context, ["all_lines"], "in the tables. Add --json.")
     _refuse_prepared(source)
     with redirect_stdout(sys.stderr):  # whatever a library prints must not get into the JSON
-        opened = open_data(source, split, config, columns)
+        opened = open_data(source, split, config, columns, text_encoding)
         check_file(html, reads=[source, *opened.files])
         if model is None:
             report = survey_text(opened, strict=strict, example=example, all_lines=all_lines)
@@ -112,7 +121,9 @@ def inspect(
 def _words_for_convert(context: typer.Context) -> list[str]:
     """The options that were typed, and that decide which examples are found and which of them are equal."""
     reading = ("split", "config", "columns", "model", "task", "chat_template", "system_prompt", "processor_kwargs")
-    words = [word for name in given(context, reading) for word in (flag(name), str(context.params[name]))]
+    words = [
+        word for name in given(context, [*reading, "text_encoding"]) for word in (flag(name), str(context.params[name]))
+    ]
     return words + [flag(name) for name in ("as_chat", "trust_remote_code") if context.params[name]]
 
 

@@ -27,6 +27,7 @@ from prefpad.cli.encode_options import (
 from prefpad.cli.source_options import (
     ColumnsOption,
     ConfigOption,
+    EncodingOption,
     SourceArgument,
     SplitOption,
     StrictOption,
@@ -43,6 +44,7 @@ def prepare(
     split: SplitOption = None,
     config: ConfigOption = None,
     columns: ColumnsOption = None,
+    text_encoding: EncodingOption = None,
     strict: StrictOption = False,
     max_length: MaxLengthOption = 1024,
     max_prompt_length: MaxPromptLengthOption = None,
@@ -59,7 +61,7 @@ def prepare(
     from prefpad.encode.prepared import prepare_into
     from prefpad.guard import check_folder
 
-    opened = open_unprepared(source, split, config, columns)
+    opened = open_unprepared(source, split, config, columns, text_encoding)
     check_folder(output.expanduser(), models=[model])
     path = os.path.expanduser(source)
     if os.path.isdir(path) and output.expanduser().resolve().is_relative_to(Path(path).resolve()):
@@ -82,6 +84,8 @@ def prepare(
         here = os.getcwd() if os.path.exists(path) else glob.escape(os.getcwd())
         absolute = os.path.normpath(os.path.join(here, path))
         reopen = {"source": absolute, "split": split, "config": config, "columns": opened.columns}
+        if text_encoding:
+            reopen["encoding"] = text_encoding
     prepared = prepare_into(
         output, opened, tokenizer, settings, reopen=reopen, strict=strict, overwrite=overwrite, processor=images
     )

@@ -59,6 +59,7 @@ def rank(
     split: reading.SplitOption = None,
     config: reading.ConfigOption = None,
     columns: reading.ColumnsOption = None,
+    text_encoding: reading.EncodingOption = None,
     strict: reading.StrictOption = False,
     max_length: encoding.MaxLengthOption = 4096,
     chat_template: encoding.ChatTemplateOption = None,
@@ -86,7 +87,7 @@ def rank(
     if math.isnan(min_margin):
         raise PrefPadError("--min-margin is not a number. Give one such as 0.5.")
     model, adapter = weights.only_one("--model", models) or "", weights.only_one("--adapter", adapters)
-    data, name = reading.open_unprepared(source, split, config, columns), adapter or model
+    data, name = reading.open_unprepared(source, split, config, columns, text_encoding), adapter or model
     if output is not None:
         check_format(output)
     if scores is not None and scores.suffix.lower() in (".gz", ".parquet", ".csv"):

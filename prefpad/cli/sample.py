@@ -54,6 +54,7 @@ def sample(
     split: reading.SplitOption = None,
     config: reading.ConfigOption = None,
     columns: reading.ColumnsOption = None,
+    text_encoding: reading.EncodingOption = None,
     strict: reading.StrictOption = False,
     chat_template: encoding.ChatTemplateOption = None,
     system_prompt: encoding.SystemPromptOption = None,
@@ -81,7 +82,7 @@ def sample(
         raise PrefPadError("--temperature and --timeout must be finite numbers, and --top-p must be above 0.")
     model, peft = weights.only_one("--model", models) or "", weights.only_one("--adapter", adapter)
     data, sampling = (
-        reading.open_unprepared(source, split, config, columns),
+        reading.open_unprepared(source, split, config, columns, text_encoding),
         Sampling(n, max_new_tokens, temperature, top_p, seed),
     )
     check_format(output)

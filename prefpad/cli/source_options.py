@@ -37,24 +37,34 @@ ColumnsOption = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+EncodingOption = Annotated[
+    str | None,
+    typer.Option(
+        "--encoding", help="The encoding of text files, such as cp1252. By default, UTF-8.", rich_help_panel=_PANEL
+    ),
+]
 StrictOption = Annotated[
     bool,
     typer.Option("--strict", help="Stop at the first row that would be skipped.", rich_help_panel=_PANEL),
 ]
 
 
-def open_data(source: str, split: str | None, config: str | None, columns: str | None) -> "Source":
+def open_data(
+    source: str, split: str | None, config: str | None, columns: str | None, encoding: str | None = None
+) -> "Source":
     """Open a command's data, with errors that name its flags."""
     from prefpad.data.source import called, open_source
 
-    with called(split="--split", config="--config", columns="--columns"):
-        return open_source(source, split=split, config=config, columns=columns)
+    with called(split="--split", config="--config", columns="--columns", encoding="--encoding"):
+        return open_source(source, split=split, config=config, columns=columns, encoding=encoding)
 
 
-def open_unprepared(source: str, split: str | None, config: str | None, columns: str | None) -> "Source":
+def open_unprepared(
+    source: str, split: str | None, config: str | None, columns: str | None, encoding: str | None = None
+) -> "Source":
     """Open the data of a command that encodes it by its own options."""
     from prefpad.encode.prepared import is_prepared
 
     if is_prepared(source):
         raise PrefPadError(f"{source} is prepared already, for training. Give the data that it was prepared from.")
-    return open_data(source, split, config, columns)
+    return open_data(source, split, config, columns, encoding)

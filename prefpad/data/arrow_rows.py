@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefpad.data.decoding import unreadable
-from prefpad.data.records import Origin, Row
+from prefpad.data.records import Origin, Row, unreadable
 from prefpad.data.values import ClassNumber
 from prefpad.errors import PrefPadError
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from prefpad.data.contests import MISSING_REPLY, unjudged
 from prefpad.data.counts import RowCounts
-from prefpad.data.decoding import read_text
-from prefpad.data.files import unpacked
+from prefpad.data.files import _text, unpacked
 from prefpad.data.layout import PROMPT_ROLES, DataLayout, Values, assign
 from prefpad.data.media import as_parts
 from prefpad.data.messages import turn
@@ -89,7 +88,7 @@ def _rows(source: Source, find: Callable[[list[str]], DataLayout]) -> Iterator[R
 
 def _lines(source: Source) -> Iterator[Row]:
     name = str(source.files[0])
-    for number, line in enumerate(lines_of(read_text(source.files[0], name, source.notices), name), 1):
+    for number, line in enumerate(lines_of(_text(source.files[0], name, source.encoding or "utf-8-sig"), name), 1):
         if line.strip():
             yield Row({"prompt": line.strip()}, Origin(name, number))
 

@@ -68,6 +68,7 @@ def load_pairs(
     data_dir: str | None = None,
     revision: str | None = None,
     keep_columns: str | Sequence[str] | None = None,
+    encoding: str | None = None,
 ) -> Dataset | IterableDataset:
     """Read preference data in any common layout as `prompt`, `chosen` and `rejected`, and log what was skipped.
 
@@ -81,6 +82,7 @@ def load_pairs(
         data_dir: A folder inside a Hub dataset, or a subfolder.
         revision: A Hub dataset's branch, tag or commit.
         keep_columns: Other columns that a pair takes from its row: `["subset", "id"]`, `"subset,id"` or `"all"`.
+        encoding: The encoding of text files, such as `"cp1252"` or `"utf-16"`. By default, UTF-8.
 
     Returns:
         The pairs, with `images`, `rejected_images`, `tools`, `chat_template_kwargs`, `score_chosen`, `score_rejected`,
@@ -89,9 +91,8 @@ def load_pairs(
     from datasets import IterableDataset
 
     keep = kept_names(keep_columns)
-    opened = open_source(
-        source, split=split, config=config, columns=columns, streaming=streaming, data_dir=data_dir, revision=revision
-    ).pairs_only()
+    part = {"split": split, "config": config, "data_dir": data_dir, "revision": revision}
+    opened = open_source(source, columns=columns, streaming=streaming, encoding=encoding, **part).pairs_only()
     if opened.streaming:
         return IterableDataset.from_generator(_stream, gen_kwargs={"source": opened, "strict": strict, "keep": keep})
     return _stored(opened, strict, keep)

@@ -105,3 +105,8 @@ class UnusableError(Exception):
 
 class MalformedError(Exception):
     """A value that cannot be read. Whoever knows the row's origin turns this into a `PrefPadError`."""
+
+
+def unreadable(name: object, error: Exception) -> PrefPadError:
+    cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+    return PrefPadError(f"Cannot read {name}: {cause}. Check that the file is whole and that you may read it.")

@@ -50,6 +50,7 @@ class Source:
     split: str | None = None  # which of `splits` this is
     piped: Path | None = None  # a temporary copy of a pipe, in place of `files`
     needs_pairs: bool = False
+    encoding: str | None = None  # of text files
 
     def rows(self, is_header: HeaderTest | None = None) -> Iterator[Row]:
         """The rows as stored, before any layout is applied. By default, a table's header is one that names replies."""
@@ -57,7 +58,7 @@ class Source:
         if self.dataset is None:
             for path in self._paths:
                 name = self.name if self.piped else str(path)
-                yield from file_rows(path, name, is_header, self.notices)
+                yield from file_rows(path, name, is_header, self.notices, self.encoding)
         elif hasattr(self.dataset, "__len__"):
             yield from dataset_rows(self.dataset, self.name)
         else:
@@ -84,9 +85,10 @@ class Source:
         return self if first is None else replace(self, columns=by_label(first.values, self.columns))
 
     def fingerprint(self) -> str:
-        """A hash of the content and the column mapping. Paths and times play no part."""
+        """A hash of the content and of how it is read. Paths and times play no part."""
         parts = [file_bytes(path) for path in self._paths] if self.dataset is None else [dataset_bytes(self.dataset)]
-        return digest([json.dumps([self.columns, [digest(part) for part in parts]], sort_keys=True).encode()])
+        described = [self.columns, [digest(part) for part in parts], *filter(None, [self.encoding])]
+        return digest([json.dumps(described, sort_keys=True).encode()])
 
     @property
     def _paths(self) -> tuple[Path, ...]:
@@ -109,11 +111,16 @@ def open_source(
     streaming: bool = False,
     data_dir: str | None = None,
     revision: str | None = None,
+    encoding: str | None = None,
 ) -> Source:
     """Find the data that `source` names, without reading its rows. The arguments are those of `load_pairs`."""
     if isinstance(source, Source):
         return source
     mapping = parse_columns(columns)
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, TypeError, ValueError):
+        raise PrefPadError(f'`encoding` is "{encoding}", which Python does not know. Name one like cp1252.') from None
     if not isinstance(source, str | os.PathLike):
         _refuse_hub_options("A loaded dataset", config=config, data_dir=data_dir, revision=revision)
         found = _from_dataset(source, "dataset", split)
@@ -127,7 +134,7 @@ def open_source(
             found = _from_path(os.path.join(name, data_dir) if data_dir else name, split, config)
         except OSError as error:
             raise PrefPadError(f"Cannot read {source}: {error.strerror or error}. Check the path.") from error
-    return replace(found, columns=mapping, streaming=streaming or found.streaming)
+    return replace(found, columns=mapping, streaming=streaming or found.streaming, encoding=encoding)
 
 
 @contextmanager

@@ -78,6 +78,7 @@ class DataArguments(ScriptArguments):
         None, "Evaluation data. By default the test split, or else pairs that are held out."
     )
     columns: str | None = setting(None, "Roles for columns with unknown names, as in prompt=question,chosen=good.")
+    dataset_encoding: str | None = setting(None, "The encoding of text files, such as cp1252. By default, UTF-8.")
     dataset_data_dir: str | None = setting(None, "A folder inside the dataset.")
     dataset_revision: str | None = setting(None, "A Hub dataset's branch, tag or commit.")
     sample_prompts: int = setting(0, "End with this many held-out prompts, answered before and after training.")
@@ -138,8 +139,15 @@ class Recipe:
         def opened(source: Any, role: str, split: str | None, **part: str | None) -> Any:
             if is_prepared(source):
                 return source
-            with called(split=f"--dataset_{role}_split", columns="--columns", **flags):
-                return open_source(source, split=split, columns=data.columns, streaming=data.dataset_streaming, **part)
+            with called(split=f"--dataset_{role}_split", columns="--columns", encoding="--dataset_encoding", **flags):
+                return open_source(
+                    source,
+                    split=split,
+                    columns=data.columns,
+                    streaming=data.dataset_streaming,
+                    encoding=data.dataset_encoding,
+                    **part,
+                )
 
         train_split = None if data.dataset_train_split == "train" else data.dataset_train_split
         test_split = None if data.dataset_test_split == "test" else data.dataset_test_split

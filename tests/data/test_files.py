@@ -17,10 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from xopen import xopen
 
-from prefpad import PrefPadError
-from prefpad.data import decoding, json_rows, open_source
+from prefpad import PrefPadError, load_pairs
+from prefpad.data import files, json_rows, open_source
 from prefpad.data.counts import RowCounts
-from tests.data.samples import CHAT, ROW, assistant, read, system, user, write
+from tests.data.samples import CHAT, ROW, assistant, converted, read, system, user, write
 
 ROWS = [
     {"prompt": "The café is, they say,", "chosen": " open “late”.", "rejected": " shut; sorry"},
@@ -43,10 +43,7 @@ FORMATS = {"a.jsonl": LINES, "a.json": ARRAY, "a.csv": table(), "a.tsv": table(d
 SAVINGS = {
     "plain": str.encode,
     "mark": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without mark": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
-    "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode(),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
@@ -169,11 +166,35 @@ def test_sheets_of_pairs_are_not_merged_or_picked_from():
         read(workbook(test=rows, train=rows))
 
 
-@pytest.mark.parametrize("text", ["Café", "It’s", "5 €, £4, ½", "¿Qué año?", "à côté", "blåbær", "Þórður", "É"])
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
-def test_a_few_accents_are_enough_to_tell_the_encoding(text, encoding):
-    rows = [{**ROW, "rejected": text}]
-    assert read(write("a.csv", table(rows).encode(encoding))) == rows
+ENCODED = {
+    "cp1252": "Café",
+    "cp1251": "Привет",
+    "gbk": "你好",
+    "shift_jis": "こんにちは",
+    "utf-16": "é",
+    "utf-16-le": "a",
+}
+
+
+@pytest.mark.parametrize("encoding", ENCODED)
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_another_encoding_is_read_only_when_it_is_named(name, encoding):
+    rows = [ROW, {**ROW, "rejected": ENCODED[encoding]}]
+    lines = "\n" + "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    write(name, (table(rows) if name == "a.csv" else lines).encode(encoding))
+    with pytest.raises(PrefPadError, match=f"{name}, line {1 if '16' in encoding else 3}: .* --encoding"):
+        read(name)
+    assert load_pairs(name, encoding=encoding).to_list() == converted(name, "--encoding", encoding) == rows
+
+
+def test_the_encoding_is_checked_and_is_part_of_the_fingerprint():
+    write("a.csv", table().encode("cp1252"))
+    assert (
+        open_source("a.csv", encoding="cp1252").fingerprint() != open_source("a.csv", encoding="cp1251").fingerprint()
+    )
+    for unknown in ("ansi 2", "hex"):
+        with pytest.raises(PrefPadError, match=f'--encoding is "{unknown}"'):
+            converted("a.csv", "--encoding", unknown)
 
 
 @pytest.mark.parametrize("text", ["é\x01\x02\x03\x00", "Ã© \x1b$B$3$s\x1b(B", 'é<meta charset="koi8-r">', "+AGEAYgBj-"])
@@ -224,12 +245,10 @@ def test_rows_know_where_they_start(name, text, places):
     assert [str(row.origin) for row in open_source(write(name, text)).rows()] == [f"{name}, {at}" for at in places]
 
 
-def test_a_guessed_encoding_and_a_dropped_title_are_said_once(caplog):
-    source = open_source(write("a.csv", ("My export\n" + table()).encode("cp1252")))
+def test_a_dropped_title_is_said_once(caplog):
+    source = open_source(write("a.csv", "My export\n" + table()))
     assert read(source) == read(source) == ROWS
     assert caplog.messages == [
-        "a.csv is not UTF-8, so it is read as Windows-1252. If it is damaged or in another code page, that garbles its "
-        "text: save it as UTF-8.",
         "a.csv: the header is on line 2; the text above it is left out.",
     ]
 
@@ -250,7 +269,8 @@ BROKEN = {
     "cells.csv": (HEADER + "a,b,c\na,b,c,d\n", "line 3: the row has 4 cells"),
     "quote.csv": (HEADER + 'a,"b,c\na,b,c\n', "line 2: a quoted cell is not closed"),
     "names.csv": ("prompt,chosen,chosen,rejected\n", 'line 1: two columns are named "chosen"'),
-    "mixed.jsonl": (LINES.encode() + LINES.encode("cp1252"), "line 1: byte 0x9d .* Save it as UTF-8"),
+    "mixed.jsonl": (LINES.encode() + LINES.encode("cp1252"), "line 4: this is not UTF-8"),
+    "damaged.csv": (HEADER.encode() + "a,b,é".encode()[:-1], "line 2: this is not UTF-8"),
     "wide.csv": (HEADER[:-1] + "".join(f",c{n}" for n in range(50_000)) + "\na,b,c\n", "line 1: .* 1000 columns"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "Cannot read"),
     "cut.parquet": (b"PAR1 and no more", "Cannot read"),
@@ -282,9 +302,10 @@ def test_a_cell_may_be_longer_than_the_csv_module_allows_by_default():
     assert read(write("a.csv", table(rows))) == rows
 
 
-def test_windows_text_is_recognised_after_a_long_ascii_start(monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 256)
-    assert read(write("a.jsonl", (GOOD * 20 + LINES).encode("cp1252")))[20:] == ROWS
+def test_a_wrong_byte_is_found_by_its_line_in_a_later_block(monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_BYTES", 256)
+    with pytest.raises(PrefPadError, match="line 21: this is not UTF-8"):
+        read(write("a.jsonl", (GOOD * 20 + LINES).encode("cp1252")))
 
 
 @pytest.fixture(scope="module")
@@ -298,15 +319,19 @@ TEXT = st.text('ab é𝄞\u2028\n\t,;"\\[]{}', max_size=8).map("x{}".format)
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(st.lists(st.fixed_dictionaries(dict.fromkeys(ROW, TEXT)), min_size=1, max_size=4), st.integers(8, 40))
 def test_any_text_survives_any_block_boundary(folder, rows, block_bytes):
-    files = {"a.json": json.dumps(rows, indent=1), "b.json": json.dumps(rows, ensure_ascii=False), "a.csv": table(rows)}
-    with mock.patch.object(decoding, "BLOCK_BYTES", block_bytes):
-        for name, text in files.items():
+    spelled = {
+        "a.json": json.dumps(rows, indent=1),
+        "b.json": json.dumps(rows, ensure_ascii=False),
+        "a.csv": table(rows),
+    }
+    with mock.patch.object(files, "BLOCK_BYTES", block_bytes):
+        for name, text in spelled.items():
             assert [row.values for row in open_source(write(folder / name, text)).rows()] == rows
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_memory_does_not_grow_with_the_rows(name, monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 4096)
     rows = [{**ROW, "prompt": "x" * 2000}] * 1500
     source = open_source(write(name, {"a.jsonl": rows, "a.json": json.dumps(rows), "a.csv": table(rows)}[name]))
     tracemalloc.start()

@@ -5,6 +5,7 @@ commits that it names; where they differ, the later one's rows. Never make it an
 """
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -28,16 +29,22 @@ MISREAD = {
 }
 
 
+def flags(name):
+    """Files in another encoding than UTF-8 are named after it."""
+    encoding = re.match(r"cp1252|utf-(16|32)(-[bl]e)?", name)
+    return ["--encoding", encoding[0]] if encoding else []
+
+
 @pytest.mark.parametrize("name", sorted(STORED.keys() - MISREAD))
 def test_a_file_gives_the_rows_that_a_release_gave(name):
-    assert converted(FILES / name) == STORED[name]
+    assert converted(FILES / name, *flags(name)) == STORED[name]
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FILES.glob("[!.]*")))
 def test_converted_rows_are_read_as_they_are(name):
     if name == "mdpo_img_path.json":
         draw("images/shed.jpg")
-    converted(FILES / name, "-o", "once.jsonl")
+    converted(FILES / name, *flags(name), "-o", "once.jsonl")
     converted("once.jsonl", "-o", "twice.jsonl")
     assert Path("twice.jsonl").read_text() == Path("once.jsonl").read_text()
 
