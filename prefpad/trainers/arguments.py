@@ -1,11 +1,10 @@
 """A recipe's command line: TRL's own flags and `--config file.yaml`, turned into a trainer's arguments."""
 
 import argparse
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ _HELP_GROUPS = {
         "eval_dataset_name SOURCE": "By default the test split, or else pairs that are held out",
         "columns ROLE=COLUMN,...": "Roles for columns with unknown names",
         "max_length N": "The longest sequence, in tokens",
-        "as_chat": "Apply the chat template to plain text",
+        "as_chat": "Apply the chat template to plain text. By default, the data decides",
         "system_prompt TEXT": "A system message for rows that have none",
     },
     "Training": {
@@ -57,19 +56,11 @@ _HELP_GROUPS = {
     },
 }
 
-# Settings of older scripts, such as the alignment handbook's and SimPO's, with what takes their place.
-_REPLACED = {
-    "dataset_mixture": "`dataset_name`, or a list of `datasets`, each with a `path`",
-    "dataset_mixer": "`dataset_name`, or a list of `datasets`, each with a `path`",
-    "dataset_splits": "`dataset_train_split` and `dataset_test_split`",
-    "preprocessing_num_workers": "`dataset_num_proc`",
-    "torch_dtype": "`dtype`",
-    "warmup_ratio": "`warmup_steps`, which takes a share of all steps if it is below 1",
-    "evaluation_strategy": "`eval_strategy`",
-    "max_seq_length": "`max_length`",
-    "use_flash_attention_2": "`attn_implementation`",
-    "gamma_beta_ratio": "`simpo_gamma`, which is that ratio times `beta`",
-}
+_ADAPTER_SETTINGS = [
+    each.name
+    for each in fields(ModelConfig)
+    if each.name.startswith("lora_") or each.name in ("use_rslora", "use_dora")
+]
 
 
 @dataclass
@@ -115,7 +106,10 @@ class Recipe:
                 parser.set_defaults_with_config(**without_model)
             if not named.get("dataset_name") and not named.get("datasets"):
                 parser.set_defaults_with_config(**without_data)
-            return cls(*parser.parse_args_and_config(_with_plain_config_flag(argv)))
+            recipe = cls(*parser.parse_args_and_config(_with_plain_config_flag(argv)))
+        if not recipe.model.use_peft:
+            _refuse_adapter_settings(argv, recipe.model)
+        return recipe
 
     def datasets(self) -> tuple[Any, Any]:
         """The training data, and the evaluation data if there is any."""
@@ -124,7 +118,7 @@ class Recipe:
         held = None
         if self.mixture.datasets:
             if train:
-                warn("`dataset_name` is ignored, because `datasets` is given.")
+                raise PrefPadError("Both `dataset_name` and `datasets` name the training data. Leave one out.")
             seed, labels = data_seed(self.config), isinstance(self.config, PrefPadKTOConfig)
             if mixture.has_files(self.mixture):
                 train, held = mixture.converted(
@@ -181,15 +175,12 @@ class Recipe:
         }
         given = {name: value for name, value in flags.items() if value is not None}
         config.model_init_kwargs = given | (config.model_init_kwargs or {})
-        unused = [] if model.use_peft else _lora_settings(model)
         if isinstance(config, PrefPadRewardConfig):
             model.lora_task_type = "SEQ_CLS"
         elif model.use_peft:
             options = {"revision": model.model_revision, "trust_remote_code": config.trust_remote_code}
             if load_config(model.model_name_or_path, **options).is_encoder_decoder:
                 model.lora_task_type = "SEQ_2_SEQ_LM"
-        if unused:
-            warn(f"`use_peft` is off, so these are ignored: {', '.join(unused)}. Add --use_peft to train an adapter.")
         if self.data.ignore_bias_buffers:
             warn(
                 "`ignore_bias_buffers` is ignored. To keep DDP from syncing buffers, turn off `ddp_broadcast_buffers`."
@@ -208,16 +199,25 @@ def _refusing() -> Iterator[None]:
     except PrefPadError:
         raise
     except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
-        named = set(re.findall(r"\w+", str(error).replace("-", "_").replace("__", " ")))
-        hints = "".join(f" In place of `{old}`, use {new}." for old, new in _REPLACED.items() if old in named)
-        raise PrefPadError(f"The settings cannot be used: {str(error).rstrip('.')}.{hints} See --help.") from error
+        raise PrefPadError(f"The settings cannot be used: {str(error).rstrip('.')}. See --help.") from error
 
 
-def _lora_settings(model: ModelConfig) -> list[str]:
-    """The adapter's settings that differ from their defaults."""
-    defaults = vars(ModelConfig())
-    of_lora = (name for name in defaults if name.startswith("lora_") or name in ("use_rslora", "use_dora"))
-    return [f"`{name}`" for name in of_lora if getattr(model, name) != defaults[name]]
+def _refuse_adapter_settings(argv: list[str], model: ModelConfig) -> None:
+    """Without `use_peft`, all the weights would be trained. A flag may turn off the adapter of a YAML file."""
+    named = names_given(argv, *_ADAPTER_SETTINGS)
+    typed = {word.partition("=")[0].lstrip("-").replace("-", "_") for word in argv if word.startswith("--")}
+    default = ModelConfig()
+    settings = [
+        f"`{name}`"
+        for name in _ADAPTER_SETTINGS
+        if named.get(name) or getattr(model, name) != getattr(default, name)  # a flag may be abbreviated
+        if name in typed or "use_peft" not in typed
+    ]
+    if settings:
+        raise PrefPadError(
+            f"{', '.join(settings)} would change nothing, as `use_peft` is off. Add --use_peft to train a new adapter, "
+            "or leave that out."
+        )
 
 
 def names_given(argv: list[str], *switches: str) -> dict[str, Any]:

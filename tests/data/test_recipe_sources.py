@@ -96,3 +96,39 @@ def test_a_mixtures_test_split_is_the_same_in_every_process(path, hub):
     train, test = mixed({"path": path}, test_split_size=0.25)
     assert (len(test), sorted(train + test, key=rows.index)) == (10, rows)
     assert mixed({"path": path}, test_split_size=0.25) == [train, test]
+
+
+def parsed(*flags):
+    from prefpad import PrefPadDPOConfig
+    from prefpad.trainers.arguments import Recipe
+
+    return Recipe.parse(PrefPadDPOConfig, flags, defaults={"bf16": False}, without_model={}, without_data={})
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--lora_r 8", "--lora_r 16", "--lora-alpha=32", "--use_dora", "--config lora.yaml", "--use_peft false --lora_r 8"],
+)
+def test_an_adapters_setting_without_an_adapter_is_refused(flags):
+    write("lora.yaml", "lora_r: 16\n")
+    with pytest.raises(PrefPadError, match=r"would change nothing.*Add --use_peft"):
+        parsed(*flags.split())
+    assert parsed(*flags.split(), "--use_peft").model.use_peft
+
+
+def test_a_flag_turns_off_the_adapter_of_a_yaml_file():
+    write("lora.yaml", "use_peft: true\nlora_r: 8\n")
+    assert not parsed("--config", "lora.yaml", "--use_peft", "false").model.use_peft
+
+
+def test_training_data_that_is_named_twice_is_refused():
+    write("mixed.yaml", "datasets:\n  - path: a.jsonl\n")
+    with pytest.raises(PrefPadError, match="Both `dataset_name` and `datasets`"):
+        parsed("--config", "mixed.yaml", "--dataset_name", "b.jsonl").datasets()
+
+
+def test_a_recipe_reads_both_files_in_the_named_encoding():
+    for name in ("a.csv", "b.csv"):
+        write(name, "prompt,chosen,rejected\nQ,да,нет\n".encode("cp1251"))
+    recipe = parsed("--dataset_name", "a.csv", "--eval_dataset_name", "b.csv", "--dataset_encoding", "cp1251")
+    assert [read(source)[0]["chosen"] for source in recipe.datasets()] == ["да", "да"]
