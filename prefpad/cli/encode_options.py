@@ -59,7 +59,9 @@ AsChatOption = Annotated[
 ProcessorOption = Annotated[
     str | None, _option("--processor-kwargs", "Settings for the image processor.", metavar="JSON")
 ]
-TaskOption = Annotated[Task, _option("--task", "Only encoder-decoder models encode the two differently.")]
+TaskOption = Annotated[
+    Task, _option("--task", "Plain text and encoder-decoder models are encoded differently for the two.")
+]
 TrustRemoteCodeOption = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
 ]
@@ -78,6 +80,7 @@ def for_model(
     system_prompt: str | None = None,
     as_chat: bool | None = None,
     processor_kwargs: str | None = None,
+    framing: str | None = None,
     trust_remote_code: bool = False,
     quiet: bool = False,
 ) -> "tuple[Tokenizer, EncodeSettings, ImageEncoder | None]":
@@ -85,6 +88,7 @@ def for_model(
     from prefpad.encode.images import ImageEncoder
     from prefpad.encode.limits import fit_to_model
     from prefpad.encode.settings import EncodeSettings
+    from prefpad.models.framing import with_framing
     from prefpad.models.loading import load_config
     from prefpad.models.processors import tokenizer_and_processor
 
@@ -100,6 +104,8 @@ def for_model(
     tokenizer, processor = tokenizer_and_processor(
         model, adapter, chat_template, processor_kwargs, trust_remote_code=trust_remote_code
     )
+    if task is Task.REWARD:
+        settings = with_framing(settings, framing, adapter or model, config, tokenizer, quiet=quiet)
     return (
         tokenizer,
         fit_to_model(settings, config, generates=task is not Task.REWARD, quiet=quiet),

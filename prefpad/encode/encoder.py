@@ -18,6 +18,8 @@ from prefpad.data.boundary import as_turns
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.records import Message, Text, TextExample
 from prefpad.encode.backend import Tokenizer
+from prefpad.encode.chat.fallback import PLAIN_FORM
+from prefpad.encode.chat.forms import spelled
 from prefpad.encode.chat.images import filled, has_its_image_tokens, masks_after_prompts, side_images, with_marks
 from prefpad.encode.chat.template import TemplateRefusedError
 from prefpad.encode.chat.writer import ChatWriter, Draft, as_messages
@@ -60,7 +62,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, settings: EncodeSettings, processor: object = None) -> None:
         """Examples with images need the model's `processor`, or the `ImageEncoder` of it."""
         self.settings, self.images = settings, ImageEncoder.of(processor)
-        self.frame = Frame.of(tokenizer, seq2seq=settings.seq2seq)
+        self.frame = Frame.of(tokenizer, seq2seq=settings.seq2seq, framing=settings.framing)
         self.renderer = Renderer(tokenizer, self.frame, seq2seq=settings.seq2seq)
         self.decisions: set[bool] = set()  # what `encode` has taken for `as_chat`, where that is None
 
@@ -168,6 +170,9 @@ class Encoder:
         as_chat = self.settings.as_chat if decision is None else decision
         if as_chat is None:
             as_chat = self.renderer.templated and is_plain(example) and not continues(example)
+        if self.frame.between:  # such a model reads a question and an answer, and no conversation
+            as_chat = False
+            example = replace(example, prompt=spelled(example.prompt), replies=tuple(map(spelled, example.replies)))
         if example.images:
             placeholder = self._image_encoder(example).placeholder
             # A plain question about an image is a chat, unless it was written out with the model's own token.
@@ -195,7 +200,7 @@ class Encoder:
         messages = as_messages(example.prompt)
         if not self.renderer.templated:
             cause = "as the model is an encoder-decoder" if self.settings.seq2seq else "for want of a chat template"
-            remarks.add(f"in the plain `User: … Assistant: …` form, {cause}", example.origin)
+            remarks.add(f"{PLAIN_FORM}, {cause}", example.origin)
         if system and messages and messages[0]["role"] in SYSTEM_ROLES:
             remarks.add("kept their own system message in place of `system_prompt`", example.origin)
         elif system:
@@ -256,7 +261,7 @@ class Encoder:
 
     def _draft(self, example: TextExample) -> tuple[Draft, list[Rendered]]:
         """The prompt and the sides. An encoder-decoder's prompt is a whole input; a decoder's starts each side."""
-        apart = self.settings.seq2seq
+        apart = self._apart(example)
         if isinstance(example.prompt, str):
             draft = Draft(example.prompt, [f"{'' if apart else example.prompt}{side}" for side in example.replies])
         else:
@@ -266,7 +271,13 @@ class Encoder:
             draft = filled(draft, example, self._image_encoder(example))
         render = partial(self.renderer.render, chat=not isinstance(example.prompt, str), escaped=draft.escaped)
         texts = [render(draft.prompt, closed=apart), *(render(side, closed=True) for side in draft.sides)]
+        if apart and self.frame.between:
+            return draft, self.renderer.as_segments(texts[0], texts[1:])
         return draft, self.renderer.with_stem(texts)
+
+    def _apart(self, example: TextExample) -> bool:
+        """Whether the prompt and a reply are tokenized as two texts."""
+        return self.settings.seq2seq or bool(self.frame.between and example.prompt)
 
     def _prompt_ids(self, prompt: Text, example: TextExample) -> np.ndarray:
         chat, example = not isinstance(prompt, str), replace(example, prompt=prompt, replies=(), rejected_images=None)
@@ -279,7 +290,7 @@ class Encoder:
         prompt, *sides = ids
         masks: list[np.ndarray | None] = [None] * len(sides)
         images = side_images(example, self._image_encoder(example)) if example.images else ()
-        if not self.settings.seq2seq:
+        if not self._apart(example):
             at = min(shared_length(prompt, side) for side in sides)
             for index, scored in enumerate(draft.scored):
                 if scored is not None:

@@ -5,6 +5,7 @@ import json
 import xxhash
 
 from prefpad.encode.backend import Tokenizer
+from prefpad.encode.chat.fallback import own_template
 from prefpad.encode.settings import Frame
 
 # Byte-level offsets and decoding do not change ids, and transformers releases write them differently.
@@ -46,7 +47,7 @@ def tokenizer_fingerprints(tokenizer: Tokenizer) -> dict[str, str]:
         "merges": digest(merges),
         "normalizer": digest(normalizer),
         "special tokens": digest([added, roles, switches, frame.prefix, frame.suffix]),
-        "chat template": digest(tokenizer.chat_template),
+        "chat template": digest(own_template(tokenizer)),
     }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from prefpad.encode.backend import Tokenizer, text_ids
 from prefpad.encode.chat.escapes import escaped_ids
+from prefpad.encode.chat.fallback import own_template
 from prefpad.encode.chat.forms import message_text
 from prefpad.encode.chat.template import TemplateRefusedError
 from prefpad.encode.settings import Frame, is_unicode
@@ -42,9 +43,9 @@ class Renderer:
         self.tokenizer = tokenizer
         self.frame = frame
         # A template describes one stream of turns, which an encoder-decoder model does not read.
-        self.templated = bool(tokenizer.chat_template) and not seq2seq
+        self.templated = bool(own_template(tokenizer)) and not seq2seq and not frame.between
         self.eos: str | None = None if frame.encoder or seq2seq else tokenizer.eos_token
-        template = str(tokenizer.chat_template or "")
+        template = str(own_template(tokenizer) or "")
         self.splits_at_words = splits_at_words(tokenizer)
         specials = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         # Some templates build their `<|role|>` markers from pieces, and so never spell them out.
@@ -61,9 +62,15 @@ class Renderer:
             raise TemplateRefusedError("broken Unicode character")
         if chat and self.templated:
             return Rendered(text, escaped=escaped)
+        if self.frame.bare and not chat:
+            return Rendered(text, escaped=escaped)
         if closed and self.eos and not text.rstrip().endswith(self.eos):
             text += self.eos
         return Rendered(text, self.frame.prefix, self.frame.suffix if closed and not self.eos else (), escaped)
+
+    def as_segments(self, prompt: Rendered, replies: list[Rendered]) -> list[Rendered]:
+        """The prompt as the first of the tokenizer's pair of texts, and each reply as the second."""
+        return [replace(prompt, suffix=self.frame.between), *(replace(reply, prefix=()) for reply in replies)]
 
     def with_stem(self, texts: list[Rendered]) -> list[Rendered]:
         """Mark what a prompt, given first, shares with the texts that continue it."""

@@ -9,6 +9,9 @@ from prefpad.errors import PrefPadError
 
 OVERLONG_POLICIES = ("truncate", "drop", "error")
 PROMPT_TRUNCATIONS = ("start", "middle", "end")
+# The special tokens around plain text: BOS and EOS as in TRL's trainers; none, as TRL calls a reward model; or those
+# of the tokenizer's pair of texts, with the prompt as the first.
+FRAMINGS = ("trl", "bare", "segments")
 
 # Raise this when a change to reading or encoding shows the model something else for the same input. Automatic caches
 # are then rebuilt. Folders that users named keep opening, and a resumed run asks for the revision that it recorded.
@@ -47,6 +50,7 @@ class EncodeSettings:
     as_chat: bool | None = None
     seq2seq: bool = False
     prompt_truncation: str = "start"
+    framing: str = field(default="trl", kw_only=True)
     revision: int = field(default=REVISION, compare=False, repr=False, kw_only=True)
 
     @classmethod
@@ -65,7 +69,8 @@ class EncodeSettings:
             raise PrefPadError(
                 f"`as_chat` is {self.as_chat!r:.60}; expected true, false, or None to decide by the data."
             )
-        for name, choices in (("overlong", OVERLONG_POLICIES), ("prompt_truncation", PROMPT_TRUNCATIONS)):
+        allowed = {"overlong": OVERLONG_POLICIES, "prompt_truncation": PROMPT_TRUNCATIONS, "framing": FRAMINGS}
+        for name, choices in allowed.items():
             if getattr(self, name) not in choices:
                 raise PrefPadError(f"`{name}` is {getattr(self, name)!r}; expected one of {', '.join(choices)}.")
         if self.max_length is None:
@@ -86,6 +91,7 @@ class Frame:
 
     `prefix` and `suffix` are what the tokenizer adds by itself. An `encoder` (BERT, RoBERTa, T5) pools at those
     tokens, so they outlive any cut. `start` is the context that a reply gets when its prompt is empty.
+    `between` parts a prompt from its reply, for a model that takes two segments. `bare` plain text gets no EOS.
     """
 
     prefix: tuple[int, ...] = ()
@@ -93,9 +99,11 @@ class Frame:
     bos: int | None = None
     start: int | None = None
     encoder: bool = False
+    between: tuple[int, ...] = ()
+    bare: bool = False
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, *, seq2seq: bool = False) -> "Frame":
+    def of(cls, tokenizer: Tokenizer, *, seq2seq: bool = False, framing: str = "trl") -> "Frame":
         with unchanged(tokenizer):
             bare = tokenizer("a", add_special_tokens=False)["input_ids"]
             framed = tokenizer("a")["input_ids"]
@@ -103,4 +111,12 @@ class Frame:
         prefix, suffix = tuple(framed[:at]), tuple(framed[at + len(bare) :])
         bos = tokenizer.bos_token_id
         encoder = bool(suffix) and (tokenizer.cls_token_id is not None or bos is None) and not seq2seq
-        return cls(prefix, suffix, bos, tokenizer.eos_token_id if bos is None else bos, encoder)
+        start = tokenizer.eos_token_id if bos is None else bos
+        if framing == "bare" and not encoder:
+            return cls(bos=bos, start=start, bare=True)
+        between: tuple[int, ...] = ()
+        if framing == "segments":
+            with unchanged(tokenizer):
+                pair = tokenizer("a", "a")["input_ids"]
+            between = tuple(pair[len(prefix) + len(bare) : len(pair) - len(bare) - len(suffix)])
+        return cls(prefix, suffix, bos, start, encoder, between)

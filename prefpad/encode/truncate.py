@@ -55,7 +55,7 @@ def truncate(
         return example
     prompt, room = example.prompt, prompt_room(example, settings)
     if len(prompt) > room:
-        tail = max(tail, len(frame.suffix) if settings.seq2seq else 0)
+        tail = max(tail, len(frame.suffix if settings.seq2seq else frame.between))
         prompt = _cut_prompt(prompt, room, settings.prompt_truncation, frame, head, tail)
     room = max(settings.max_length - max(len(prompt), start), 0)
     ending = frame.suffix if frame.encoder else ()

@@ -133,6 +133,10 @@ class PrefPadRewardConfig(_ConfigBase, RewardConfig):
     """A `trl.RewardConfig` with prefpad's settings, whose defaults also work on a machine with no GPU."""
 
     margin_from_scores: bool = setting(False, "Use score_chosen - score_rejected as each pair's margin.")
+    framing: str | None = setting(
+        None, "The special tokens around plain text: bare (none, as GRPO calls it), trl (BOS and EOS) or segments."
+    )
+    save_base_model: bool = setting(True, "Save the base model beside an adapter, so that it loads with no arguments.")
 
 
 @dataclass

@@ -20,11 +20,14 @@ from prefpad import ranks
 from prefpad.atomic import writing_to
 from prefpad.collate.sampler import hold_out
 from prefpad.data import Source, open_source
+from prefpad.data.counts import RowCounts
+from prefpad.encode.chat.fallback import PLAIN_FORM, own_template, provide_template
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.limits import vocabulary_size
 from prefpad.encode.prepared import is_prepared, open_prepared, prepare_cached
 from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.source import encode_source
 from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import check_vocabulary, holds_images, own_columns, schema_of, stored_kind
 from prefpad.errors import PrefPadError
@@ -105,9 +108,11 @@ class TrainerData:
     def follow(self, recorded: EncodeSettings) -> bool:
         """Encode from now on as the run did that `recorded` this. Returns whether that is a change."""
         as_chat = recorded.as_chat if self.options.as_chat is None else self.options.as_chat
-        if as_chat == self.recorded.as_chat and recorded.revision == self.settings.revision:
+        framing = getattr(self.args, "framing", None) or recorded.framing
+        now = self.recorded
+        if as_chat == now.as_chat and framing == now.framing and recorded.revision == now.revision:
             return False
-        self.settings = replace(self.settings, as_chat=as_chat, revision=recorded.revision)
+        self.settings = replace(self.settings, as_chat=as_chat, framing=framing, revision=recorded.revision)
         self._decisions.clear()
         return True
 
@@ -145,17 +150,28 @@ class TrainerData:
                 self.has_images |= self.images is not None and has_images(source)
                 encoder = Encoder(tokenizer, settings, self.images)
                 self._decisions.append(encoder.decisions)  # filled once the stream is read
+                if role == "train" and not own_template(tokenizer):
+                    counts = RowCounts()
+                    next(encode_source(source, encoder, counts), None)
+                    self._keep_plain_form(counts)
                 return EncodedStream(source, encoder, strict=strict)
             name = source.name
             prepared = prepare_cached(source, tokenizer, settings, strict=strict, processor=self.images)
         if prepared.settings.as_chat is not None:
             self._decisions.append({prepared.settings.as_chat})
+        if role == "train" and not own_template(tokenizer):
+            self._keep_plain_form(prepared.counts)
         self.has_images |= holds_images(prepared.dataset)
         say(prepared.counts.describe(f"{role.capitalize()} data, {name}{' (cached)' if prepared.reused else ''}"))
         check_vocabulary(prepared.dataset, self.vocab_size())
         if source is not None and source.dataset is not None:
             return _with_own_columns(prepared.dataset, source.dataset)
         return _with_file_rows(prepared.dataset, source) if source and self.keeps_file_rows else prepared.dataset
+
+    def _keep_plain_form(self, counts: RowCounts) -> None:
+        """A base model that learns conversations in the plain form is saved with that form as its chat template."""
+        if any(remark.startswith(PLAIN_FORM) for remark in counts.remarks.counts):
+            provide_template(self.tokenizer, self.settings, self.images.placeholder if self.images else "")
 
 
 def has_images(data: DataLike) -> bool:

@@ -1,0 +1,115 @@
+"""The special tokens that a reward model expects around plain text.
+
+TRL's online trainers call a reward model on the bare text, and so a decoder is trained on that. A cross-encoder has
+learned on two segments. Any other saved model keeps the BOS and EOS that TRL's reward trainer adds.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from prefpad.encode.backend import unchanged
+from prefpad.encode.settings import EncodeSettings, Frame
+from prefpad.errors import PrefPadError
+from prefpad.models.loading import find_file, is_classifier, run_settings
+from prefpad.notices import say
+
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+AS_SEGMENTS = "so the prompt and the reply are its two segments"
+
+
+def with_framing(
+    settings: EncodeSettings,
+    given: str | None,
+    name: str,
+    config: PretrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    quiet: bool = False,
+) -> EncodeSettings:
+    """The settings under which the model `name` gives its rewards, or would be trained to if it has none yet."""
+    settings = replace(settings, framing=str(given or framing_of(name, config, tokenizer)))
+    if settings.as_chat is None and settings.framing == "trl" and from_first_release(name):
+        settings = replace(settings, as_chat=False)
+    if settings.framing == "segments":
+        require_segments(tokenizer)
+        if not given and not quiet:
+            say(f"{name} is a cross-encoder, {AS_SEGMENTS}. If it learned on one joined text, add --framing trl.")
+    return settings
+
+
+def framing_of(name: str, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> str:
+    """`config` is the model's, or that of the base model if `name` is an adapter."""
+    adapted = find_file(name, "adapter_config.json", None) is not None
+    if not is_classifier(config) and not adapted:
+        return "bare"
+    if (recorded := run_settings(name).encoding) is not None:
+        return recorded.framing
+    one_score = is_classifier(config) and config.num_labels == 1
+    if (
+        one_score
+        and takes_segments(tokenizer)
+        and not tokenizer.chat_template
+        and not _saved_with("RewardConfig", name)
+    ):
+        return "segments"
+    return "trl"
+
+
+def from_first_release(name: str) -> bool:
+    """That release saved no record, and gave plain text the chat template only on request."""
+    return run_settings(name).encoding is None and _saved_with("PrefPad", name)
+
+
+def _saved_with(config_class: str, name: str) -> bool:
+    """A trainer pickles its config, and so writes the name of its class. The pickle is searched, and never run."""
+    arguments = find_file(name, "training_args.bin", None)
+    return arguments is not None and config_class.encode() in arguments.read_bytes()
+
+
+def takes_segments(tokenizer: PreTrainedTokenizerBase) -> bool:
+    frame = Frame.of(tokenizer, framing="segments")
+    return frame.encoder and bool(frame.prefix and frame.between)
+
+
+def require_segments(tokenizer: PreTrainedTokenizerBase) -> None:
+    if not takes_segments(tokenizer):
+        raise PrefPadError(
+            '`framing` is "segments", and this tokenizer puts no special tokens around and between two texts. Leave '
+            "`framing` unset."
+        )
+
+
+def mark_segments(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """From now on, a call with no `token_type_ids` gets those that the tokenizer gives a pair of texts."""
+    with unchanged(tokenizer):
+        second = max(tokenizer("a", "a").get("token_type_ids", [0]))
+    if not second:
+        return
+    separator = Frame.of(tokenizer, framing="segments").between[-1]
+
+    def with_types(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+        ids = args[0] if args else kwargs.get("input_ids")
+        if ids is None or kwargs.get("token_type_ids") is not None:
+            return None
+        separators = (ids == separator).long()
+        after_first = separators.cumsum(-1) > separators
+        return args, {**kwargs, "token_type_ids": after_first.long() * second}
+
+    model.base_model.register_forward_pre_hook(with_types, with_kwargs=True)
+
+
+def adding_nothing(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """The tokenizer to save with a model that was trained on bare text, so that a pipeline adds no BOS either."""
+    frame = Frame.of(tokenizer)
+    if frame.encoder or not (frame.prefix or frame.suffix):
+        return tokenizer
+    bare: Any = copy.deepcopy(tokenizer)
+    bare.add_bos_token = False
+    bare.add_eos_token = False
+    return bare
