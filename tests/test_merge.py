@@ -136,11 +136,11 @@ def test_an_encoder_decoder(merge, saved):
     ("family", "task"),
     [*((name, "dpo") for name in ("gemma2", "gpt_oss", "mixtral", "qwen3_5", "lfm2", "t5")), ("roberta", "reward")],
 )
-def test_a_checkpoint_in_bf16_stays_so_and_comes_near(merge, saved, family, task):
+def test_a_merge_in_bf16_comes_near(merge, saved, family, task):
     builder = type(base := tiny_model(family, task).bfloat16())
     kind = {"task_type": "SEQ_2_SEQ_LM"} if family == "t5" else {}
     model = get_peft_model(builder.from_pretrained(saved("base", base), dtype="float32"), lora(task, **kind)).eval()
-    merged = builder.from_pretrained(merge(saved("out", model))[0])
+    merged = builder.from_pretrained(merge(saved("out", model), "--dtype", "bfloat16")[0])
     assert merged.dtype == torch.bfloat16
     score = (lambda m: logp_alone(m, PROMPT, REPLY)) if task == "dpo" else (lambda m: reward_alone(m, PROMPT))
     assert abs(score(merged.float()) - score(model)) < abs(score(base.float()) - score(model)) / 3
@@ -154,18 +154,35 @@ def test_a_base_that_is_stored_in_4_bits_is_restored(merge, saved):
     assert logp_alone(merged, PROMPT, REPLY).item() == close(logp_alone(model, PROMPT, REPLY))
 
 
-def test_an_update_that_bf16_rounds_away_is_reported(merge, saved, notices):
+@pytest.mark.parametrize("start", [True, "pissa"])
+def test_a_light_update_of_a_bf16_base_keeps_its_margins(merge, saved, notices, tmp_path, start):
+    base = saved("base", tiny_model().bfloat16())
+    given = {"model": str(base), "peft_config": lora(init_lora_weights=start)}
+    trainer = build(tmp_path / "out", with_=given, max_steps=1, learning_rate=1e-4, packing=False)
+    trainer.train()
+    trainer.save_model()
+
+    def change(model):
+        return (
+            logp_alone(model.eval(), PROMPT, REPLY) - logp_alone(tiny_model().bfloat16().float(), PROMPT, REPLY)
+        ).item()
+
+    merged = AutoModelForCausalLM.from_pretrained(merge(tmp_path / "out")[0])
+    assert merged.dtype == torch.float32
+    assert change(merged) == pytest.approx(change(trainer.model), rel=0.02)
+    asked = AutoModelForCausalLM.from_pretrained(merge(tmp_path / "out", "--dtype", "bfloat16", "--overwrite")[0])
+    assert asked.dtype == torch.bfloat16
+    assert notices().count("part of the training is lost") == 1
+
+
+def test_an_update_that_bf16_holds_stays_in_bf16(merge, saved):
     base = AutoModelForCausalLM.from_pretrained(saved("base", tiny_model().bfloat16()))
-    small = saved("out", get_peft_model(base, lora(lora_alpha=0.002)))
-    folder, gap = merge(small)
-    assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
-    assert notices().count("part of the training is lost") == 1
-    assert merge(small, "--dtype", "float32", "--overwrite")[1] < gap / 20
-    assert notices().count("part of the training is lost") == 1
+    large = saved("out", get_peft_model(base, lora(target_modules=["lm_head"], lora_alpha=32)))
+    assert AutoModelForCausalLM.from_pretrained(merge(large)[0]).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("{", "Expecting"), ("{}", "lacks 'version'"), ('{"version": 3}', "from a newer prefpad")]
+    ("content", "cause"), [("{", "Expecting"), ("{}", "lacks 'version'"), ('{"version": 99}', "from a newer prefpad")]
 )
 def test_settings_that_cannot_be_read_are_not_passed_over(prefpad, adapter, tmp_path, content, cause):
     (adapter / "prefpad_settings.json").write_text(content)

@@ -139,6 +139,16 @@ def test_another_dtype_or_quantization_is_no_mismatch(saved, tmp_path, task, qua
         assert run.record.probes.quantized_from == ("float32" if quantized else None)
 
 
+def test_qlora_is_scored_on_the_weights_of_training_and_another_base_is_refused(prefpad, saved, data, tmp_path):
+    base = str(saved("base", tiny_model(hidden_size=64, head_dim=16)))
+    given = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}
+    model = trained(tmp_path / "out", base, with_=given).model.eval()
+    assert column(records(prefpad("score", data, "--model", tmp_path / "out")[1]), "logp") == alone(logp_alone, model)
+    saved("base", tiny_model(hidden_size=64, head_dim=16, seed=1))
+    status, _, err = prefpad("score", data, "--model", tmp_path / "out", "--dtype", "bfloat16")
+    assert (status, "other weight files" in err) == (1, True)
+
+
 def test_a_model_that_magnifies_rounding_is_no_mismatch(tmp_path):
     model = tiny_model("gpt2")
     model.transformer.wte.weight.data[:, 0], model.transformer.ln_f.bias.data[0] = 1, -200  # as in the real GPT-2

@@ -81,6 +81,16 @@ def test_a_trained_reward_model_gives_its_rewards(prefpad, saved, data, tmp_path
     assert column(found, "reward") == alone(reward_alone, trainer.model.eval())
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_neo"])
+@pytest.mark.parametrize(("configured", "pad"), [(None, None), (None, "</s>"), (None, "<pad>"), (2, "</s>")])
+def test_a_reward_model_from_elsewhere_is_read_where_transformers_reads_it(
+    prefpad, saved, data, family, configured, pad
+):
+    model = tiny_model(family, "reward", pad_token_id=configured)
+    found = records(prefpad("score", data, "--model", saved("reward", model, tiny_tokenizer(pad_token=pad)))[1])
+    assert column(found, "reward") == alone(reward_alone, model)
+
+
 def test_scoring_splits_a_batch_that_runs_out_of_memory(prefpad, saved, data, mocker, notices):
     def limited(self, work, run=Scorer.run, **options):  # stands in for a small GPU
         if sum(example.noun == "pair" for example in work.sequences.examples) > 3:

@@ -18,7 +18,10 @@ def merge(
     model: Annotated[
         str | None, typer.Option(help="The base model. By default, the one that the adapter names.")
     ] = None,
-    dtype: Annotated[weights.Dtype | None, typer.Option(help="Of the saved weights. By default, the base's.")] = None,
+    dtype: Annotated[
+        weights.Dtype | None,
+        typer.Option(help="Of the saved weights. By default the base's, or float32 if that would lose training."),
+    ] = None,
     load_in_4bit: Annotated[
         bool | None,
         typer.Option(help="Merge into the quantized weights' values, as QLoRA saw them. By default, as the run did."),
@@ -49,9 +52,10 @@ def merge(
     found = merger.write(output)
     kind = "reward" if merger.reward else "language"
     print(printable(f"Wrote {output}: a {kind} model in {merger.dtype}, from {adapter} and {merger.base_name}."))
+    scale = "Those rewards differ from their mean" if merger.reward else "Training changed them"
     print(
         f"On {found.count} {found.what}, it differs from the adapter by {found.mean:.2g} on average and "
-        f"{found.largest:.2g} at most. The adapter differs from its base by {found.effect:.2g} on average."
+        f"{found.largest:.2g} at most. {scale} by {found.effect:.2g} on average."
     )
     if settings.encoding and settings.encoding.system_prompt:
         say(f"It was trained with the system prompt {settings.encoding.system_prompt!r}, so give it that one.")

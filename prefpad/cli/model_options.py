@@ -16,6 +16,12 @@ class Dtype(StrEnum):
     FLOAT16 = "float16"
 
 
+class Framing(StrEnum):
+    TRL = "trl"
+    BARE = "bare"
+    SEGMENTS = "segments"
+
+
 def only_one(flag: str, names: list[str] | None) -> str | None:
     """A model's option is a list only so that a second use of it is noticed."""
     if names and len(set(names)) > 1:
@@ -41,5 +47,18 @@ DtypeOption = Annotated[
     typer.Option("--dtype", help="By default the checkpoint's on a GPU, and float32 on a CPU.", rich_help_panel=_PANEL),
 ]
 FourBitOption = Annotated[
-    bool, typer.Option("--load-in-4bit", help="Quantize to NF4, as for QLoRA.", rich_help_panel=_PANEL)
+    bool | None,
+    typer.Option(
+        "--load-in-4bit/--no-load-in-4bit",
+        help="Quantize the base model, as for QLoRA. By default, as its run did.",
+        rich_help_panel=_PANEL,
+    ),
+]
+FramingOption = Annotated[
+    Framing | None,
+    typer.Option(
+        "--framing",
+        help="The special tokens around a reward model's plain text. By default, those that it was trained with.",
+        rich_help_panel=_PANEL,
+    ),
 ]

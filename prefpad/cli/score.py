@@ -53,7 +53,7 @@ def score(
     max_batch_tokens: Annotated[str, typer.Option(help="The most token slots in one pass, or auto.")] = "8192",
     device: weights.DeviceOption = None,
     dtype: weights.DtypeOption = None,
-    load_in_4bit: weights.FourBitOption = False,
+    load_in_4bit: weights.FourBitOption = None,
     allow_mismatch: weights.MismatchOption = False,
     trust_remote_code: encoding.TrustRemoteCodeOption = False,
     split: reading.SplitOption = None,
@@ -98,8 +98,6 @@ def score(
         )
     run = run_settings(adapter or model)
     rule = _reward_rule(run.method, method, reference, beta) if head.generates else None
-    if run.quantization and not load_in_4bit:
-        say(f"{adapter or model} was trained on quantized weights. To score it on those, add --load-in-4bit.")
     options: dict[str, Any] = {
         "max_length": max_length,
         "max_prompt_length": max_prompt_length,

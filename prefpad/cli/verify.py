@@ -22,7 +22,7 @@ def verify(
     pairs: Annotated[int, typer.Option(help="How many of the data's first pairs make the batch.", min=1)] = 4,
     device: weights.DeviceOption = None,
     dtype: weights.DtypeOption = None,
-    load_in_4bit: weights.FourBitOption = False,
+    load_in_4bit: weights.FourBitOption = None,
     trust_remote_code: encoding.TrustRemoteCodeOption = False,
     split: reading.SplitOption = None,
     config: reading.ConfigOption = None,

@@ -126,15 +126,15 @@ def mismatch(model: PreTrainedModel, record: RunSettings, device: torch.device, 
     gap = (found - expected).abs().median().item() if found.shape == expected.shape else torch.inf
     spread = (expected.square().mean().sqrt() if reward else expected.std()).item()
     share, constant = max(_ALLOWED.get(probes.precision, _ALLOWED["bfloat16"]) for probes in (saved, now))
-    if unsure := now.quantized_from != saved.quantized_from:
+    if now.quantized_from != saved.quantized_from:
         share, constant = _QUANTIZED_OTHERWISE
     allowed = max(share * spread + constant, _NOISE_ALLOWED * max(saved.noise, now.noise))
     if gap <= allowed:
         return None
     what = "rewards" if reward else "token log-probs"
     problem = f"on the saved probes, its {what} differ by {gap:.2g} at the median, and rounding explains {allowed:.2g}."
-    if unsure:
-        warn(f"This may not be the trained model: {problem} To be sure, load it with its run's dtype and quantization.")
+    if (now.quantized_from is None) != (saved.quantized_from is None):  # which happens only on request
+        warn(f"This may not be the trained model: {problem} To be sure, load it with its run's quantization.")
         return None
     return f"{problem} {_cause(model, record)}"
 

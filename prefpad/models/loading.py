@@ -76,11 +76,11 @@ def load_config(name: str, **options: Any) -> PretrainedConfig:
 
 def load_tokenizer(name: str, adapter: str | None = None, **options: Any) -> PreTrainedTokenizerBase:
     """An adapter's own tokenizer where it has one, and its base model's otherwise. `name` may be the adapter itself."""
-    name = adapter if adapter is not None and _has_tokenizer(adapter, None) else name
+    name = adapter if adapter is not None and has_tokenizer(adapter, None) else name
     own = adapter_config(name, options.get("revision"))
-    if own is not None and not _has_tokenizer(name, options.get("revision")):
+    if own is not None and not has_tokenizer(name, options.get("revision")):
         name, options = own.base_model_name_or_path, {**options, "revision": own.revision}
-    if Path(name).is_dir() and not _has_tokenizer(name, None):
+    if Path(name).is_dir() and not has_tokenizer(name, None):
         raise PrefPadError(
             f"{name} has no tokenizer files. Save the tokenizer there, or pass it as `processing_class`."
         )
@@ -366,10 +366,19 @@ def separate_pad_from_eos(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -
     """Give the tokenizer a pad token that ends no sequence.
 
     transformers reads a decoder's reward at the last token that is not padding. With pad == EOS that is one too early.
-    The token is taken from the vocabulary, so the embeddings keep their size.
     """
+    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
+        tokenizer.pad_token = spare_token(tokenizer, vocab_size)
+        say(
+            f"The pad token is now id {tokenizer.pad_token_id}, in place of EOS, so that rewards are read at the last "
+            "real token here and in plain transformers."
+        )
+
+
+def spare_token(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> str:
+    """A token that ends no sequence. It is taken from the vocabulary, so the embeddings keep their size."""
     if tokenizer.pad_token_id not in (None, tokenizer.eos_token_id):
-        return
+        return tokenizer.pad_token
     template = str(tokenizer.chat_template or "")
     in_use = (tokenizer.eos_token, tokenizer.bos_token)
     added = [
@@ -381,14 +390,10 @@ def separate_pad_from_eos(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -
     spare += [token for token in added if token == tokenizer.unk_token]
     # Failing those, the longest token: a scrap of the tokenizer's training data, which no reply ends with.
     rest = (token for token, index in tokenizer.get_vocab().items() if index < vocab_size and token not in in_use)
-    tokenizer.pad_token = spare[0] if spare else max(rest, key=lambda token: (len(token), token))
-    say(
-        f"The pad token is now id {tokenizer.pad_token_id}, in place of EOS, so that rewards are read at the last real "
-        "token here and in plain transformers."
-    )
+    return spare[0] if spare else max(rest, key=lambda token: (len(token), token))
 
 
-def _has_tokenizer(name: str, revision: str | None) -> bool:
+def has_tokenizer(name: str, revision: str | None) -> bool:
     return any(find_file(name, file, revision) for file in _TOKENIZER_FILES)
 
 

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -25,10 +25,12 @@ from prefpad.models.identity import probe_ids, scores_alone
 from prefpad.models.inherited import complete_weights, copy_companions, local_folder
 from prefpad.models.loading import (
     adapter_config,
+    as_reference,
     auto_class,
     is_classifier,
     is_reward_model,
     load_config,
+    load_reference_adapter,
     run_settings,
 )
 from prefpad.models.placement import Placement, device_named
@@ -41,18 +43,27 @@ _LAST_IDS = 16  # this many of the highest ids are compared too, since added tok
 # The mean difference in a score that rounding the weights may cause.
 _ROUNDING = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 _SHARD_SIZE = "5GB"  # a shard that takes weights from the base is held in memory once more
-_NOTICEABLE = 0.1  # warn if rounding moves the scores by this share of the adapter's own effect
+_NOTICEABLE = 0.02  # rounding may move the scores by less than this share of what training did
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """How far the merged model's scores lie from the adapter's, and how far on average those lie from the base's."""
+    """How far the merged model's scores lie from the adapter's. `effect` is the mean change that training made."""
 
     what: str
     count: int
     mean: float
     largest: float
     effect: float
+
+    @property
+    def keeps_training(self) -> bool:
+        """With no effect to be seen, as for an adapter on a vision tower, nothing shows that."""
+        return self.mean < _NOTICEABLE * self.effect
+
+
+class _RoundedAwayError(Exception):
+    """The base model's dtype is too coarse for the adapter's update."""
 
 
 class Merger:
@@ -75,22 +86,37 @@ class Merger:
         self.remote: dict[str, Any] = {"trust_remote_code": placement.trust_remote_code}
         self.reward, self.device = is_reward_model(*self._names, **self.remote), device_named(placement.device)
         self.tokenizer, self.settings = tokenizer_and_processor(*self._names, **self.remote)[0], run_settings(adapter)
-        if self.tokenizer.pad_token is None:
-            self.tokenizer.pad_token = self.tokenizer.eos_token
         self._base_config = load_config(self.base_name, revision=self._revision, **self.remote)
         stored = str(self._base_config.dtype).removeprefix("torch.")
-        stored = stored if stored in _ROUNDING else "float32"
-        self.dtype = placement.dtype or stored
-        self._loaded_as = stored if stored == self.dtype else "float32"
+        self._stored = stored if stored in _ROUNDING else "float32"
+        self.dtype = placement.dtype or self._stored
+
+    @property
+    def _loaded_as(self) -> str:
+        return self._stored if self._stored == self.dtype else "float32"
 
     def write(self, output: Path) -> Comparison:
+        """Unless a dtype was asked for, the weights stay in fp32 where the base's dtype would lose training."""
+        try:
+            return self._write(output)
+        except _RoundedAwayError:
+            say(f"Rounding to {self.dtype} would lose part of the training, so the model is saved in float32.")
+        self.dtype = "float32"
+        gc.collect()
+        try:
+            with repeating():
+                return self._write(output)
+        except torch.OutOfMemoryError:
+            raise PrefPadError(f"In float32, the model does not fit on {self.device}. Add --device cpu.") from None
+
+    def _write(self, output: Path) -> Comparison:
         adapted = self._load(dequantize=False)
+        load_reference_adapter(adapted, self.adapter)
         scores = partial(
             scores_alone, rows=_probe_rows(self.tokenizer, adapted), device=self.device, reward=self.reward
         )
         expected = scores(_computing_in_float32(adapted))
-        with adapted.disable_adapter():
-            effect = (expected - scores(adapted)).abs().mean().item()
+        effect = self._effect(adapted, scores, expected)
         # Quantized weights stand for values that are themselves rounded to the checkpoint's dtype.
         allowed = max(_ROUNDING[self.dtype], _ROUNDING["float16"] * getattr(adapted, "is_quantized", False))
         del adapted
@@ -107,13 +133,24 @@ class Merger:
             make_way(output, stage)
         return found
 
+    def _effect(self, adapted: PeftModel, scores: Callable[[PeftModel], Tensor], trained: Tensor) -> float:
+        if self.reward:  # it may have started with a random head, and only differences between rewards count
+            return (trained - trained.mean()).abs().mean().item()
+        with as_reference(adapted):
+            return (trained - scores(adapted)).abs().mean().item()
+
     def _load(self, *, dequantize: bool) -> PeftModel:
         placement = replace(self.placement, dtype=self._loaded_as)
         with torch.random.fork_rng(devices=[] if self.device.type == "cpu" else [self.device]):
             torch.manual_seed(0)  # for new embedding rows that the adapter does not hold
-            model = load_run(*self._names, placement, tokenizer=self.tokenizer, dequantize=dequantize).model
-        _adopt_special_tokens(self.tokenizer, model.get_base_model(), generates=not self.reward)
-        return model
+            run = load_run(*self._names, placement, tokenizer=self.tokenizer, dequantize=dequantize)
+        # An adapter has no config of its own, so the merged model gets the pad token that it was trained with.
+        base = run.model.get_base_model()
+        self.tokenizer.pad_token_id = run.pad_id
+        base.config.get_text_config().pad_token_id = run.pad_id
+        if not self.reward:
+            base.generation_config.pad_token_id = run.pad_id
+        return run.model
 
     def _save(self, folder: Path) -> type[PreTrainedModel]:
         with repeating():
@@ -158,28 +195,25 @@ class Merger:
             complete_weights(base, folder, layers=layers, prefix=merged.base_model_prefix, keep_fp32=mixed)
 
     def _check_agreement(self, found: Comparison, allowed: float) -> None:
+        narrow = self.dtype != "float32"
+        if narrow and not self.placement.dtype and not (found.keeps_training and found.mean <= allowed):
+            raise _RoundedAwayError
         if not found.mean <= allowed:
+            advice = "Leave --dtype out, or use" if narrow else "Use"
             raise PrefPadError(
                 f"The merged model's {found.what} differ from the adapter's by {found.mean:.3g} on average. Rounding "
-                f"explains {allowed:g} at most, so it was not kept. Try --dtype float32, or use the adapter as it is."
+                f"explains {allowed:g} at most, so it was not kept. {advice} the adapter as it is."
             )
-        if self.dtype != "float32" and found.mean > _NOTICEABLE * found.effect > 0:
+        if narrow and found.effect and not found.keeps_training:
             warn(
                 f"Rounding to {self.dtype} moves the scores {found.mean / found.effect:.0%} as far as the adapter "
-                "does, so part of the training is lost. --dtype float32 keeps all of it."
+                "does, so part of the training is lost. Without --dtype, all of it is kept."
             )
 
 
 def _probe_rows(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> list[list[int]]:
     rows, end = probe_ids(tokenizer, model), min(len(tokenizer), vocabulary_size(model))
     return [*rows, [*rows[0][:4], *range(max(end - _LAST_IDS, 0), end), *rows[0][-2:]]]
-
-
-def _adopt_special_tokens(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, *, generates: bool) -> None:
-    """An adapter has no config of its own, so the pad token that it was trained with is its tokenizer's."""
-    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    if generates:
-        model.generation_config.pad_token_id = tokenizer.pad_token_id
 
 
 def _computing_in_float32(model: nn.Module) -> nn.Module:

@@ -18,9 +18,12 @@ class Placement:
 
     device: str | None = None
     dtype: str | None = None
-    load_in_4bit: bool = False
+    load_in_4bit: bool | None = None  # None quantizes a model if its run did
     trust_remote_code: bool = False
     allow_mismatch: bool = False  # whether a model that is not the trained one gets only a warning
+
+    def quantizes(self, run: RunSettings) -> bool:
+        return run.quantization is not None if self.load_in_4bit is None else self.load_in_4bit
 
 
 def device_named(name: str | None) -> torch.device:
@@ -36,7 +39,7 @@ def device_named(name: str | None) -> torch.device:
 def loading_options(placement: Placement, dtype: str, device: torch.device, run: RunSettings) -> dict[str, Any]:
     """For `load_model`. A model is quantized as it was in its `run`, where that is known."""
     options = {"dtype": dtype, "device_map": device, "trust_remote_code": placement.trust_remote_code}
-    if placement.load_in_4bit:
+    if placement.quantizes(run):
         here = {"bnb_4bit_compute_dtype": dtype, "bnb_4bit_quant_storage": "uint8"}
         options["quantization_config"] = BitsAndBytesConfig.from_dict((run.quantization or _QLORA) | here)
     return options

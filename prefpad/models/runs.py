@@ -5,19 +5,22 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from prefpad.encode.limits import vocabulary_size
 from prefpad.encode.saved import RunSettings
 from prefpad.errors import PrefPadError
 from prefpad.models.identity import mismatch
 from prefpad.models.loading import (
     adapter_config,
+    has_tokenizer,
     is_reward_model,
     load_config,
     load_model,
     run_settings,
+    spare_token,
 )
 from prefpad.models.placement import Placement, device_named, loading_options
 from prefpad.models.processors import tokenizer_and_processor
-from prefpad.notices import warn
+from prefpad.notices import say, warn
 
 
 class LoadedRun(NamedTuple):
@@ -64,17 +67,28 @@ def load_run(
         tokenizer, processor = tokenizer_and_processor(name, adapter, trust_remote_code=remote, revision=revision)
     stored = load_config(name, trust_remote_code=remote, revision=revision).dtype
     dtype = placement.dtype or ("float32" if device.type == "cpu" else stored or "float32")
+    if placement.load_in_4bit is None and record.quantization:
+        say(f"{own} was trained on quantized weights, and is loaded on those. For the originals: --no-load-in-4bit.")
+    if not placement.dtype and placement.quantizes(record) and record.probes:  # another dtype may quantize otherwise
+        dtype = record.probes.quantized_from or dtype
     options = {**loading_options(placement, dtype, device, record), "revision": revision, "dequantize": dequantize}
     model = load_model(name, reward=reward, adapter=adapter, all_labels=all_labels, complain=complain, **options).eval()
     pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
     if reward:
-        config = model.config.get_text_config()
-        # An adapter has no model config, so its pad token is the one of the tokenizer saved with it.
-        if hasattr(model, "disable_adapter") or config.pad_token_id is None:
-            config.pad_token_id = pad_id
-        pad_id = config.pad_token_id
-        if hasattr(model, "score") and pad_id == tokenizer.eos_token_id:
-            warn(f"{own} pads with EOS, so its rewards are read before a final EOS, as transformers does.")
+        pad_id = _reward_pad(model, tokenizer, own, revision)
+        model.config.get_text_config().pad_token_id = pad_id
     if problem := mismatch(model, record, device, reward=reward):
         complain(f"{own} does not load as the model that was trained: {problem}")
     return LoadedRun(model, tokenizer, record, reward, device, pad_id, processor)
+
+
+def _reward_pad(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, revision: str | None) -> int:
+    """transformers reads a decoder at its last token that is not this one. With none in the config, it reads the last.
+
+    An adapter has no config, so its pad token is that of the tokenizer which its trainer saved with it.
+    """
+    if hasattr(model, "disable_adapter") and has_tokenizer(name, revision) and tokenizer.pad_token_id is not None:
+        return tokenizer.pad_token_id
+    if (configured := model.config.get_text_config().pad_token_id) is not None:
+        return configured
+    return tokenizer.convert_tokens_to_ids(spare_token(tokenizer, vocabulary_size(model)))
