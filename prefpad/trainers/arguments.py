@@ -204,16 +204,11 @@ def _refusing() -> Iterator[None]:
 
 def _refuse_adapter_settings(argv: list[str], model: ModelConfig) -> None:
     """Without `use_peft`, all the weights would be trained. A flag may turn off the adapter of a YAML file."""
-    named = names_given(argv, *_ADAPTER_SETTINGS)
-    typed = {word.partition("=")[0].lstrip("-").replace("-", "_") for word in argv if word.startswith("--")}
-    default = ModelConfig()
-    settings = [
-        f"`{name}`"
-        for name in _ADAPTER_SETTINGS
-        if named.get(name) or getattr(model, name) != getattr(default, name)  # a flag may be abbreviated
-        if name in typed or "use_peft" not in typed
-    ]
-    if settings:
+    named = {word.partition("=")[0].lstrip("-").replace("-", "_") for word in argv if word.startswith("--")}
+    if "use_peft" not in named:
+        named |= {name for name, value in names_given(argv).items() if value}
+        named |= {name for name, value in vars(ModelConfig()).items() if getattr(model, name) != value}  # abbreviated
+    if settings := [f"`{name}`" for name in _ADAPTER_SETTINGS if name in named]:
         raise PrefPadError(
             f"{', '.join(settings)} would change nothing, as `use_peft` is off. Add --use_peft to train a new adapter, "
             "or leave that out."
