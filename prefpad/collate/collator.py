@@ -55,6 +55,8 @@ class PrefPadCollator:
             and then the replies lose their ends.
         max_prompt_length: Defaults to half of `max_length`.
         prompt_truncation: The part that a long prompt loses: "start", "middle" or "end".
+        as_chat: Whether plain text gets the chat template. By default it does, unless the row's replies continue its
+            prompt. False gives TRL's ids.
         padding_side: "right" or "left". A batch padded on the left comes with `position_ids`.
         pad_to_multiple_of: Rounds the batch's width up.
         vocab_size: Ids from this number up are refused. Defaults to the tokenizer's size.
@@ -70,6 +72,7 @@ class PrefPadCollator:
         max_length: int | None = 1024,
         max_prompt_length: int | None = None,
         prompt_truncation: str = "start",
+        as_chat: bool | None = None,
         padding_side: str = "right",
         pad_to_multiple_of: int | None = None,
         vocab_size: int | None = None,
@@ -113,7 +116,7 @@ class PrefPadCollator:
         self._warned = torch.zeros(len(_TOPICS), dtype=torch.bool)
         with suppress(RuntimeError):  # DataLoader workers share these flags, where the system has shared memory
             self._warned.share_memory_()
-        self._use(EncodeSettings(max_length, max_prompt_length, prompt_truncation=prompt_truncation))
+        self._use(EncodeSettings(max_length, max_prompt_length, as_chat=as_chat, prompt_truncation=prompt_truncation))
         if padding_side == "left" and self._frame.encoder:
             self.padding_side = "right"
             self._warn("side", "Padding on the right: an encoder reads its first token and sets its own positions.")
