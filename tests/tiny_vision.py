@@ -69,13 +69,16 @@ def _class(family, module, name):
     return getattr(importlib.import_module(f"transformers.models.{family}.{module}_{family}"), name)
 
 
-def _pillow(family, name, **options):
+def _images(family, name, **options):
+    """The image processor of the backend that `AutoProcessor` picks here: torchvision's if that is installed."""
+    if is_torchvision_available():
+        return _class(family, "image_processing", f"{name}ImageProcessor")(**options)
     return _class(family, "image_processing_pil", f"{name}ImageProcessorPil")(**options)
 
 
 @functools.cache
 def _without_video(stock):
-    """A video processor needs torchvision, which has no build for this PyTorch."""
+    """A video processor needs torchvision, which may be absent."""
     members = {"check_argument_for_proper_class": lambda *_: None, "to_json_string": _settings}
     return type(stock.__name__, (stock,), members)
 
@@ -103,33 +106,33 @@ def tiny_processor(family="llava"):
     small = {"size": {"shortest_edge": 8}, "crop_size": {"height": 8, "width": 8}}
     if family.startswith("qwen"):
         marks = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
-        images = _pillow("qwen2_vl", "Qwen2VL", patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
+        images = _images("qwen2_vl", "Qwen2VL", patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
         stock = transformers.Qwen2_5_VLProcessor if family == "qwen2_5_vl" else transformers.Qwen3VLProcessor
         processor = _without_video(stock)(images, tokenizer(*marks, "<|video_pad|>", place="".join(marks)))
     elif family.startswith("gemma"):
         named = {"image_token": "<soft>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
         if family == "gemma3":
-            images = _pillow(family, "Gemma3", size={"height": 24, "width": 24})
+            images = _images(family, "Gemma3", size={"height": 24, "width": 24})
             processor = transformers.Gemma3Processor(images, tokenizer(place="<boi>", **named), image_seq_length=9)
         else:
             named |= {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
-            images = _pillow(family, "Gemma4", patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+            images = _images(family, "Gemma4", patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
             processor = _without_video(transformers.Gemma4Processor)(
                 None, images, tokenizer(place="<soft>", **named), None
             )
     elif family in ("idefics3", "smolvlm"):  # SmolVLM's own processor differs only for video
-        images = _pillow("idefics3", "Idefics3", size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+        images = _images("idefics3", "Idefics3", size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
         processor = transformers.Idefics3Processor(images, tokenizer("<global-img>", *tiles), image_seq_len=4)
     elif family == "mistral3":
-        images = _pillow("pixtral", "Pixtral", size={"longest_edge": 32}, patch_size={"height": 4, "width": 4})
+        images = _images("pixtral", "Pixtral", size={"longest_edge": 32}, patch_size={"height": 4, "width": 4})
         marks = tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]", place="[IMG]")
         processor = _pixtral()(images, marks, patch_size=4, spatial_merge_size=2)
     else:
         if family == "llava":
-            stock, images = transformers.LlavaProcessor, _pillow("clip", "CLIP", **small)
+            stock, images = transformers.LlavaProcessor, _images("clip", "CLIP", **small)
         else:
-            images = _pillow(family, "LlavaNext", **small, image_grid_pinpoints=MODELS[family]["image_grid_pinpoints"])
+            images = _images(family, "LlavaNext", **small, image_grid_pinpoints=MODELS[family]["image_grid_pinpoints"])
             stock = transformers.LlavaNextProcessor
         processor = stock(images, tokenizer("<image>"), 4, "default", num_additional_image_tokens=1)
     processor.chat_template = processor.tokenizer.chat_template

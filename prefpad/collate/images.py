@@ -42,7 +42,8 @@ class BatchImages:
         @cache
         def shown(image: PromptImage) -> BatchImage:
             load = partial(_tensors, encoder, [[image]])
-            return BatchImage(image.file.key, image.tokens, load() if get_worker_info() else load)
+            key = f"{image.file.key} {encoder.revision}"  # features are cached by it, and the pixels follow both
+            return BatchImage(key, image.tokens, load() if get_worker_info() else load)
 
         return cls([list(map(shown, row)) for row in _by_row(examples)], encoder.token_id, encoder.type_keys)
 
@@ -87,5 +88,5 @@ def _by_row(examples: Sequence[TokenExample]) -> list[tuple[PromptImage, ...]]:
 
 
 def _tensors(encoder: ImageEncoder, rows: Sequence[Sequence[PromptImage]]) -> dict[str, Tensor]:
-    opened = cache(lambda image: image.file.open())
+    opened = cache(lambda image: encoder.pixels(image.file))
     return encoder.tensors([list(map(opened, row)) for row in rows])

@@ -44,9 +44,12 @@ def image_file(cell: Cell, origin: Origin) -> ImageFile:
             "an image, its bytes, a path or a data URL. To read the text alone, add images= to `columns`"
         )
     name = os.fspath(value).strip()
-    if not name.lower().startswith(("http://", "https://")):
-        return _local(unquote(name.removeprefix("file://")) if name.startswith("file://") else name, origin)
-    if os.environ.get(_FETCH) != "1":
+    schemes = set(re.findall(r"(?:^|::)(\w+)://", name.lower()))
+    if schemes <= {"file"}:
+        return _local(unquote(name.removeprefix("file://")) if schemes else name, origin)
+    # A streamed folder of images names its own files like this: in an archive, or on the Hub.
+    is_streamed_file = schemes <= {"zip", "hf"} and not os.path.isfile(origin.source)
+    if not is_streamed_file and os.environ.get(_FETCH) != "1":
         raise MalformedError(
             f'"{cell.column}" names the remote image {name[:200]}. Download it, or set {_FETCH}=1 in the environment '
             "to have it fetched. To read the text alone, add images= to `columns`."
@@ -102,12 +105,13 @@ def _read(path: Path, size: int, changed: int) -> ImageFile:
 
 @lru_cache(maxsize=8)
 def _fetched(url: str) -> ImageFile:
-    from http.client import HTTPException
     from urllib.request import urlopen
 
+    from fsspec import open as open_stored
+
     try:
-        with urlopen(url, timeout=_FETCH_SECONDS) as response:
+        with urlopen(url, timeout=_FETCH_SECONDS) if url.lower().startswith("http") else open_stored(url) as response:
             data = response.read(MAX_IMAGE_BYTES + 1)
-    except (OSError, ValueError, HTTPException):
+    except Exception:  # each protocol has its own errors
         raise _fault("unreachable", url) from None
     return _checked(data, url)

@@ -36,13 +36,15 @@ class ImageFile:
     @classmethod
     def of(cls, image: Image) -> ImageFile:
         """A Pillow image, without loss. It is not compressed, because a collator does this in every step."""
-        image, buffer = _upright(image), BytesIO()
-        image.save(buffer, "BMP")
+        image, buffer = _pillow().ImageOps.exif_transpose(image), BytesIO()
+        if not image.mode.startswith(("I", "F")):  # grey of 16 or 32 bits stays as it is
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.save(buffer, {"RGB": "BMP", "RGBA": "PNG", "I;16": "PNG"}.get(image.mode, "TIFF"), compress_level=0)
         return cls(xxh3_128_hexdigest(data := buffer.getvalue()), image.size, None, data)
 
     def open(self) -> Image:
-        """The pixels, upright and in RGB."""
-        return _upright(_pillow().Image.open(BytesIO(self._bytes())))
+        """The pixels, upright and in the file's own mode."""
+        return _pillow().ImageOps.exif_transpose(_pillow().Image.open(BytesIO(self._bytes())))
 
     def address(self, folder: Path | None = None) -> str:
         """A data URL, or the path. That is relative to `folder` if the file is inside it."""
@@ -89,10 +91,6 @@ def decoded_size(data: bytes) -> tuple[int, int] | None:
         raise OverflowError from None
     except Exception:  # each decoder has its own errors
         return None
-
-
-def _upright(image: Image) -> Image:
-    return _pillow().ImageOps.exif_transpose(image).convert("RGB")
 
 
 def _pillow() -> ModuleType:

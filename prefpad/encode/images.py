@@ -14,6 +14,8 @@ import pyarrow as pa
 from prefpad.data.images import ImageFile
 from prefpad.encode.backend import Tokenizer, text_ids
 from prefpad.encode.fingerprint import digest
+from prefpad.encode.pixels import in_colour, on_white
+from prefpad.encode.settings import EARLIER_REVISION, REVISION
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -54,6 +56,7 @@ class ImageEncoder:
         self.processor: Any = processor
         self.tokenizer: Tokenizer = self.processor.tokenizer
         self.placeholder = str(getattr(processor, "image_token", ""))  # what a chat template writes for an image
+        self.revision = REVISION  # a resumed run sets the one that it recorded
         self._texts: dict[tuple[int, int], tuple[str, int]] = {}
 
     @classmethod
@@ -72,6 +75,11 @@ class ImageEncoder:
     @cached_property
     def fingerprint(self) -> str:
         return digest([self.processor.to_json_string(), self.processor.chat_template])
+
+    @property
+    def pixel_fingerprint(self) -> str:
+        """Also covers what changes the pixels and no id: the revision, and the backend, as each resizes its own way."""
+        return digest([self.fingerprint, self.revision, type(self.processor.image_processor).__name__])
 
     @cached_property
     def type_keys(self) -> tuple[str, ...]:
@@ -103,11 +111,32 @@ class ImageEncoder:
         found = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids.count(self.token_id)
         return found if options else self._texts.setdefault(size, found)
 
+    def pixels(self, file: ImageFile) -> "Image":
+        """The image to give the processor. One that cannot handle transparency gets white in its place."""
+        image = file.open()
+        if self.revision == EARLIER_REVISION:
+            return image.convert("RGB")
+        return in_colour(image) if image.has_transparency_data and self._fills_transparency else on_white(image)
+
     def tensors(self, rows: Sequence[Sequence["Image"]], **options: object) -> dict[str, "Tensor"]:
         """The pixels of these rows' images, and whatever else the model needs of them."""
         rows = [row for row in rows if row]
         found = self._call([self.placeholder * len(row) for row in rows], rows, **options)
         return {key: found[key] for key in found if key not in ("input_ids", "attention_mask", *_TYPE_KEYS)}
+
+    @cached_property
+    def _fills_transparency(self) -> bool:
+        """Whether the processor puts a background behind an image, so that the colour of a clear pixel is not seen."""
+        from PIL import Image
+
+        clear = [Image.new("RGBA", _PROBE_SIZES[0], (shade, shade, shade, 0)) for shade in (0, 255)]
+        try:
+            dark, light, opaque = (self.tensors([[image]]) for image in (*clear, _blank(_PROBE_SIZES[0])))
+        except Exception:  # each processor has its own ways to refuse a fourth channel
+            return False
+        return all(
+            np.array_equal(dark[key], light[key]) and np.shape(dark[key]) == np.shape(opaque[key]) for key in opaque
+        )
 
     @cached_property
     def _probe(self) -> Mapping[str, "Tensor"]:

@@ -9,6 +9,7 @@ import numpy as np
 from prefpad.data.counts import Notices
 from prefpad.data.images import ImageFile
 from prefpad.data.records import TextExample
+from prefpad.encode.pixels import on_white
 from prefpad.encode.tokens import TokenExample
 from prefpad.report.records import Finding, ImageCounts, ShownImage
 
@@ -73,7 +74,7 @@ def part_lengths(example: TokenExample) -> list[int]:
 
 def thumbnail(file: ImageFile) -> str:
     """A data URL of new pixels alone, so that nothing else in the user's file gets onto a page."""
-    image, buffer = file.open(), BytesIO()
+    image, buffer = on_white(file.open()), BytesIO()
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
     image.info.clear()
     image.save(buffer, "JPEG", quality=80)

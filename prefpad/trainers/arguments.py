@@ -122,7 +122,12 @@ class Recipe:
             seed, labels = data_seed(self.config), isinstance(self.config, PrefPadKTOConfig)
             if mixture.has_files(self.mixture):
                 train, held = mixture.converted(
-                    self.mixture, data.columns, seed, labels=labels, strict=self.config.strict
+                    self.mixture,
+                    data.columns,
+                    seed,
+                    labels=labels,
+                    strict=self.config.strict,
+                    encoding=data.dataset_encoding,
                 )
             else:
                 train = mixture.loaded(self.mixture, seed)

@@ -114,6 +114,8 @@ class TrainerData:
             return False
         self.settings = replace(self.settings, as_chat=as_chat, framing=framing, revision=recorded.revision)
         self._decisions.clear()
+        if self.images is not None:
+            self.images.revision = recorded.revision
         return True
 
     def vocab_size(self) -> int:
@@ -175,11 +177,13 @@ class TrainerData:
 
 
 def has_images(data: DataLike) -> bool:
-    """Whether it is a dataset with the column by which TRL knows one with images."""
+    """Whether it has the column by which TRL knows one with images, or a stream that would fetch some."""
     found = data.dataset if isinstance(data, Source) else data
     if not hasattr(found, "column_names") or isinstance(found, Mapping):
         return False
     rows: IterableDataset = found
+    if isinstance(rows, IterableDataset) and "Image(" in repr(rows.features):
+        return True
     columns: Container[str] = rows.column_names or next(iter(rows), {})
     return "image" in columns or "images" in columns
 

@@ -43,14 +43,20 @@ def loaded(mixture: DatasetMixtureConfig, seed: int) -> Any:
 
 
 def converted(
-    mixture: DatasetMixtureConfig, columns: str | None, seed: int, *, labels: bool, strict: bool
+    mixture: DatasetMixtureConfig,
+    columns: str | None,
+    seed: int,
+    *,
+    labels: bool,
+    strict: bool,
+    encoding: str | None = None,
 ) -> tuple[Source, Source | None]:
     """The training and the test part. Each entry is read by its own layout, so the layouts may differ."""
     if mixture.streaming:
         warn("`streaming` is ignored, because a mixture with files is read whole.")
     files, sizes, kinds = [], [], set[DataKind]()
     for number, entry in enumerate(mixture.datasets):
-        source, counts = _opened(entry, columns), RowCounts(strict=strict)
+        source, counts = _opened(entry, columns, encoding), RowCounts(strict=strict)
         source = source.by_label() if labels else source.pairs_only()
         files.append(Path(scratch_file()))
         with called(columns="--columns"):
@@ -81,7 +87,7 @@ def _needs_our_reader(path: str) -> bool:
     return saved or local.is_file() or bool(format_of(local)) or "*" in path or path.startswith(HUB_PREFIX)
 
 
-def _opened(entry: Any, columns: str | None) -> Source:
+def _opened(entry: Any, columns: str | None, encoding: str | None) -> Source:
     if not _needs_our_reader(entry.path):
         alone = copy(entry)
         alone.fraction = None
@@ -91,7 +97,9 @@ def _opened(entry: Any, columns: str | None) -> Source:
         raise PrefPadError(f"In `datasets`, {entry.path} takes no `data_files`. Name the file or a glob in `path`.")
     split = None if entry.split == "train" else entry.split
     with called(config="`name`"):
-        return open_source(entry.path, split=split, config=entry.name, data_dir=entry.data_dir, columns=columns)
+        return open_source(
+            entry.path, split=split, config=entry.name, data_dir=entry.data_dir, columns=columns, encoding=encoding
+        )
 
 
 def _rows(source: Source, selected: list[str] | None) -> Iterator[Row]:
