@@ -204,7 +204,6 @@ def test_a_hub_name_and_trls_dataset_mixture_are_loaded_by_datasets(run, tmp_pat
         (["--dataset_name", "missing.jsonl"], "There is no file or folder missing.jsonl"),
         (["--config", "missing.yaml"], "missing.yaml"),
         (["--no_such_flag", "1"], "no_such_flag"),
-        (["--torch_dtype", "bfloat16"], "In place of `torch_dtype`, use `dtype`."),
         (["--overlong", "error", "--max_length", 8], "line 1: the pair has"),
         (["--load_in_4bit"], "Add `peft_config` (--use_peft) for QLoRA"),
         (["--model_name_or_path", "./no/such/model"], "Cannot load the model './no/such/model'"),

@@ -214,6 +214,11 @@ class Checkpoints:
                 f"{found.folder} has another adapter: {changed}. Use that run's settings, or start anew in another "
                 "`output_dir`."
             )
+        if not trainer.is_fsdp_enabled and any(found.folder.glob("pytorch_model_fsdp*")):
+            raise PrefPadError(
+                f"{found.folder} holds the optimizer in FSDP's form. Resume with FSDP, or start a new run with that "
+                "folder as its model."
+            )
         zero = trainer.args.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else {}
         divided = zero.get("zero_optimization", {}).get("stage") and not zero.get("checkpoint", {}).get(
             "load_universal"

@@ -1,6 +1,6 @@
 """Every method of TRL's and transformers' trainers that we override. Each hands its work to one part of prefpad."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from prefpad.trainers.engines import Engines
 from prefpad.trainers.evaluation import Evaluation, Prediction
 from prefpad.trainers.loaders import Loaders
 from prefpad.trainers.precompute import Precompute
+from prefpad.trainers.restore import restore_weights, without_idle_weights
 from prefpad.trainers.steps import Steps
 
 
@@ -90,6 +91,28 @@ class Overrides(Trainer):
         checkpoint, self._parts.ops_per_token = self._parts.checkpoints.begin_run(resume_from_checkpoint), None
         self._parts.steps.begin_run()
         return super().train(checkpoint, *args, **kwargs)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        stock = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        restore_weights(self, Path(resume_from_checkpoint), stock, _never_saved(self.model))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            with without_idle_weights(self, Path(checkpoint)):
+                super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()
+        restore_weights(
+            self, Path(self.state.best_model_checkpoint), super()._load_best_model, _never_saved(self.model)
+        )
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: object) -> bool:
+        """The Trainer can go back only to a step that was saved, and it may evaluate more often than it saves."""
+        is_best = super()._determine_best_metric(metrics, trial)
+        if is_best and self.args.load_best_model_at_end:
+            self.control.should_save = True
+        return is_best
 
     def _run_epoch(self, model: nn.Module, epoch: int, *args: Any, **kwargs: Any) -> None:
         self._parts.checkpoints.check_restored()
@@ -191,3 +214,7 @@ class Overrides(Trainer):
         self.model_wrapped = self.model
         self.accelerator.free_memory()  # which also collects garbage, and so the wrappers of earlier trainers
         getattr(super(), "end", self.accelerator.end_training)()  # older Trainers have none
+
+
+def _never_saved(model: nn.Module) -> Container[str]:
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
