@@ -62,6 +62,83 @@ def test_score_gives_the_accuracy_and_margin_of_training(prefpad, base, data, tm
         assert records(prefpad("score", data, "--model", tmp_path / "out", "--method", loss, "--beta", 2)[1]) == found
 
 
+def assert_margin_of_training(prefpad, trainer, data, model):
+    trainer.evaluate()
+    status, out, err = prefpad("score", data, "--model", model)
+    assert status == 0, err
+    for name, metric in (("margin", "margins"), ("correct", "accuracies")):
+        mean = np.mean([record[name] for record in records(out)])
+        assert mean == pytest.approx(logged(trainer, f"eval_rewards/{metric}")[0], rel=1e-3)
+
+
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize(
+    "kind", ["full", "own reference", "precomputed", "merged", "ld_alpha", "merged twice", "merged qlora", "continued"]
+)
+def test_a_run_with_no_adapter_is_scored_against_its_recorded_reference(prefpad, saved, data, tmp_path, kind):
+    base = str(saved("base", tiny_model(hidden_size=64, head_dim=16)))
+    given = {} if kind.startswith("merged") else {"peft_config": None}
+    settings = {"precomputed": {"precompute_ref_log_probs": True}, "ld_alpha": {"ld_alpha": 0.3}}.get(kind, {})
+    if kind == "own reference":
+        given["ref_model"] = AutoModelForCausalLM.from_pretrained(saved("other", tiny_model(seed=1)))
+    if kind == "merged qlora":
+        given["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True)
+    if kind == "continued":
+        base = str(saved("sft", get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora())))
+    if kind == "merged twice":
+        trained(tmp_path / "first", base)
+        base = str(tmp_path / "first-merged")
+        assert prefpad("merge", tmp_path / "first", "-o", base)[0] == 0
+    given["eval_dataset"] = Dataset.from_list(ROWS)
+    trainer = trained(out := tmp_path / "out", base, with_=given, per_device_eval_batch_size=7, **settings)
+    if (out / "adapter_config.json").exists():
+        assert prefpad("merge", out, "-o", tmp_path / "merged")[0] == 0
+        out = tmp_path / "merged"
+    assert_margin_of_training(prefpad, trainer, data, out)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_reference_that_was_replaced_or_moved_stops_score(prefpad, saved, base, data, tmp_path, version):
+    given = {"peft_config": None, "eval_dataset": Dataset.from_list(ROWS)}
+    trainer = trained(out := tmp_path / "out", base, with_=given, per_device_eval_batch_size=7)
+    if version == 2:
+        record = json.loads((out / "prefpad_settings.json").read_text())
+        del record["reference"]
+        (out / "prefpad_settings.json").write_text(json.dumps(record | {"version": 2}))
+        assert_margin_of_training(prefpad, trainer, data, out)
+    moved = shutil.move(base, tmp_path / "moved")
+    status, printed, err = prefpad("score", data, "--model", out)
+    assert (status, printed, "which is not there" in err) == (1, "", True)
+    saved("base", tiny_model(seed=1))
+    status, printed, err = prefpad("score", data, "--model", out)
+    assert (status, printed, "is not the reference of training" in err) == (1, "", True)
+    found = records(prefpad("score", data, "--model", out, "--reference", moved)[1])
+    assert column(found, "ref_logp") == alone(logp_alone, tiny_model())
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("changed", "changed it in memory"),
+        ("synced", "moved in training"),
+        ("nameless", "a model in memory"),
+        ("unrecorded", "did not record its method"),
+    ],
+)
+def test_a_reference_that_cannot_be_had_stops_score(prefpad, base, data, tmp_path, case, message):
+    model = tiny_model() if case == "nameless" else AutoModelForCausalLM.from_pretrained(base)
+    if case.startswith("changed"):
+        model = get_peft_model(model, lora()).merge_and_unload().requires_grad_(True)
+    settings = {"sync_ref_model": case == "synced", "precompute_ref_log_probs": case.endswith("precomputed")}
+    trained(out := tmp_path / "out", model, with_={"peft_config": None}, **settings)
+    if case == "unrecorded":
+        (out / "prefpad_settings.json").unlink()
+    status, printed, err = prefpad("score", data, "--model", out)
+    assert (status, printed, message in err) == (1, "", True), err
+    assert prefpad("score", data, "--model", out, "--method", "cpo")[0] == 0
+
+
 def test_the_commit_that_was_trained_on_is_loaded_after_the_branch_has_moved(
     prefpad, saved, data, tmp_path, monkeypatch
 ):

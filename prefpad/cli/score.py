@@ -15,7 +15,7 @@ from prefpad.cli import model_options as weights
 from prefpad.cli import source_options as reading
 from prefpad.cli.given import given
 from prefpad.errors import PrefPadError
-from prefpad.notices import say, warn
+from prefpad.notices import say
 
 if TYPE_CHECKING:
     from prefpad.encode.saved import RunMethod
@@ -37,7 +37,7 @@ def score(
     adapters: weights.AdapterOption = None,
     references: Annotated[
         list[str] | None,
-        typer.Option("--reference", help="The reference for implicit rewards. By default, the model less its adapter."),
+        typer.Option("--reference", help="The reference for implicit rewards. By default, that of training."),
     ] = None,
     method: Annotated[MethodName | None, typer.Option(help="Whose reward to use. By default, the run's.")] = None,
     beta: Annotated[
@@ -59,6 +59,7 @@ def score(
     split: reading.SplitOption = None,
     config: reading.ConfigOption = None,
     columns: reading.ColumnsOption = None,
+    text_encoding: reading.EncodingOption = None,
     strict: reading.StrictOption = False,
     max_length: encoding.MaxLengthOption = 1024,
     max_prompt_length: encoding.MaxPromptLengthOption = None,
@@ -66,18 +67,22 @@ def score(
     overlong: encoding.OverlongOption = encoding.Overlong.TRUNCATE,
     chat_template: encoding.ChatTemplateOption = None,
     system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = False,
+    as_chat: encoding.AsChatOption = None,
+    framing: weights.FramingOption = None,
     processor_kwargs: encoding.ProcessorOption = None,
 ) -> None:
     """Score each pair or labelled reply with a language model or a reward model, and sum the scores up."""
     from prefpad.data.counts import RowCounts
     from prefpad.encode.encoder import Encoder
+    from prefpad.encode.saved import RunSettings
     from prefpad.encode.source import encode_source
     from prefpad.engine.inference import SavedModelScorer, head_of
     from prefpad.engine.memory.plan import Limits, parse_budget
     from prefpad.guard import check_file, new_file
+    from prefpad.models.framing import from_first_release
     from prefpad.models.loading import load_tokenizer, run_settings
     from prefpad.models.placement import Placement
+    from prefpad.models.reference import check_reference, recorded_reference
     from prefpad.progress import tracked
     from prefpad.report import score_sections
     from prefpad.report.score_page import scores_as_html
@@ -87,7 +92,8 @@ def score(
 
     model, adapter = weights.only_one("--model", models) or "", weights.only_one("--adapter", adapters)
     reference = weights.only_one("--reference", references)
-    budget, data = parse_budget(max_batch_tokens), reading.open_unprepared(source, split, config, columns)
+    budget = parse_budget(max_batch_tokens)
+    data = reading.open_unprepared(source, split, config, columns, text_encoding)
     check_file(output, html, reads=[source, *data.files])
     if by is not None:
         check_column(data, by)
@@ -96,8 +102,15 @@ def score(
         raise PrefPadError(
             f"{adapter or model} is a reward model, which has no reference. Leave --reference and --method out."
         )
+    if head.generates and framing:
+        raise PrefPadError(f"{adapter or model} is a language model, whose text has BOS and EOS. Leave --framing out.")
     run = run_settings(adapter or model)
     rule = _reward_rule(run.method, method, reference, beta) if head.generates else None
+    recorded = None
+    if rule and rule.reference is not None and not reference:
+        recorded = recorded_reference(adapter or model, run, trust_remote_code=trust_remote_code)
+    if as_chat is None and from_first_release(adapter or model):
+        as_chat = False
     options: dict[str, Any] = {
         "max_length": max_length,
         "max_prompt_length": max_prompt_length,
@@ -112,6 +125,7 @@ def score(
         task=encoding.Task.DPO if head.generates else encoding.Task.REWARD,
         chat_template=chat_template,
         processor_kwargs=processor_kwargs,
+        framing=framing,
         trust_remote_code=trust_remote_code,
         **encoding.as_trained(options, given(context, options), run.encoding),
     )
@@ -126,7 +140,15 @@ def score(
     if reference:
         commit = run.base.commit if run.base and run.base.name == reference else None
         judges.append(SavedModelScorer(reference, None, tokenizer, head, placement, limits, commit, images))
-        judges[1].features = judges[0].features  # towers with equal weights then share their work
+    elif recorded:
+        name, commit = recorded.weights.name, recorded.weights.commit
+        say(f"Its reference is {name}, as in training.")
+        as_it_was = RunSettings(quantization=recorded.quantization)
+        if recorded.quantization and recorded.probes:
+            placement = replace(placement, dtype=placement.dtype or recorded.probes.quantized_from)
+        judges.append(SavedModelScorer(name, None, tokenizer, head, placement, limits, commit, images, as_it_was))
+        check_reference(judges[1].run, recorded, placement)
+    judges[-1].features = judges[0].features  # towers with equal weights then share their work
     if rule and not run.method and not method and (reference or judges[0].adapted):
         say(f"No method is recorded, so rewards are DPO's with beta {rule.beta:g}. --method and --beta change that.")
     if run.probes and run.probes.precision != (used := str(judges[0].runner.scorer.base.dtype).removeprefix("torch.")):
@@ -152,7 +174,7 @@ def score(
     summary = sys.stderr if output is None else sys.stdout
     print(score_sections.headline(board), file=summary)
     if board.first_columns >= _REWARDBENCH_COLUMNS:
-        print(score_sections.against_rewardbench(settings), file=summary)
+        print(score_sections.against_rewardbench(settings, encoder.decisions), file=summary)
     tables = [*([] if by is None else [score_sections.subsets(board, by)]), score_sections.length_bias(board)]
     print_sections([table for table in tables if table.rows or table.notes], summary)
     if html is not None:
@@ -177,8 +199,4 @@ def _reward_rule(
     else:
         logp = "mean log-prob" if saved.per_token else "log-prob" if saved.reference is None else "log-ratio"
         say(f"The run's method is {saved.name}, whose reward is {saved.beta:g} times a reply's {logp}.")
-        if saved.reference and not reference:
-            warn(f"Its reference was {saved.reference}. For the rewards of training, give that as --reference.")
-        if unused := [key for key in ("ld_alpha", "sync_ref_model") if saved.settings.get(key) not in (None, False)]:
-            warn(f"The run's `{unused[0]}` is not applied, so rewards differ from those of training.")
-    return saved if beta is None else replace(saved, settings={"beta": beta})
+    return saved if beta is None else replace(saved, settings={**saved.settings, "beta": beta})

@@ -27,6 +27,7 @@ def verify(
     split: reading.SplitOption = None,
     config: reading.ConfigOption = None,
     columns: reading.ColumnsOption = None,
+    text_encoding: reading.EncodingOption = None,
     max_length: encoding.MaxLengthOption = 1024,
     processor_kwargs: encoding.ProcessorOption = None,
 ) -> None:
@@ -43,7 +44,7 @@ def verify(
     from prefpad.models.placement import Placement
 
     model, adapter = weights.only_one("--model", models) or "", weights.only_one("--adapter", adapters)
-    data = None if source is None else reading.open_unprepared(source, split, config, columns)
+    data = None if source is None else reading.open_unprepared(source, split, config, columns, text_encoding)
     asked = RewardHead() if task is encoding.Task.REWARD else TokenHead()
     head = asked if task else head_of(model, adapter, trust_remote_code=trust_remote_code)
     tokenizer, settings, images = encoding.for_model(

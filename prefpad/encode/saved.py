@@ -10,7 +10,7 @@ from prefpad.atomic import atomic_path
 from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError
 
-FILE, KIND, VERSION = "prefpad_settings.json", "prefpad settings", 3  # version 3 has the encoding's revision
+FILE, KIND, VERSION = "prefpad_settings.json", "prefpad settings", 3
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,24 @@ class ProbeScores:
 
 
 @dataclass(frozen=True)
+class ReferenceModel:
+    """A reference that is a model of its own, as in full fine-tuning or after a merge."""
+
+    weights: BaseWeights
+    quantization: dict[str, Any] | None = field(default=None, hash=False)
+    probes: ProbeScores | None = None
+
+    @classmethod
+    def from_stored(cls, weights: dict[str, Any], quantization: Any, probes: Any) -> "ReferenceModel":
+        return cls(BaseWeights(**weights), quantization, probes and ProbeScores(**probes))
+
+
+@dataclass(frozen=True)
 class RunSettings:
-    """`quantization` holds the arguments of the base model's `BitsAndBytesConfig`. Version 1 ended with that field."""
+    """`quantization` holds the arguments of the base model's `BitsAndBytesConfig`.
+
+    Version 1 ended with that field. Version 3 added `reference`, and the encoding's `revision` and `framing`.
+    """
 
     encoding: EncodeSettings | None = None
     quantization: dict[str, Any] | None = field(default=None, hash=False)
@@ -63,6 +79,7 @@ class RunSettings:
     base: BaseWeights | None = None
     adapter: dict[str, Any] | None = None
     probes: ProbeScores | None = None
+    reference: ReferenceModel | None = None
 
     def write(self, folder: Path) -> None:
         stored = {"format": KIND, "version": VERSION, **asdict(self)}
@@ -78,6 +95,8 @@ class RunSettings:
             kinds: list[Callable[..., object]] = [EncodeSettings.from_stored, dict]
             if stored["version"] >= 2:
                 kinds += [RunMethod, BaseWeights, dict, ProbeScores]
+            if "reference" in stored:
+                kinds.append(ReferenceModel.from_stored)
             parts: list[Any] = [
                 stored[name] and kind(**stored[name]) for name, kind in zip(vars(cls()), kinds, strict=False)
             ]

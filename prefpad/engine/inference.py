@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.limits import vocabulary_size
+from prefpad.encode.saved import RunSettings
 from prefpad.encode.tokens import check_ids
 from prefpad.engine.heads import Head, RewardHead, TokenHead
 from prefpad.engine.memory.plan import Limits
@@ -41,9 +42,11 @@ class SavedModelScorer:
         limits: Limits,
         revision: str | None = None,
         images: ImageEncoder | None = None,
+        record: RunSettings | None = None,
     ) -> None:
         kind = {"reward": not head.generates, "all_labels": isinstance(head, RewardHead) and head.label is not None}
-        run = load_run(name, adapter, placement, tokenizer=tokenizer, revision=revision, **kind)
+        run = load_run(name, adapter, placement, tokenizer=tokenizer, revision=revision, record=record, **kind)
+        self.run = run
         self.name, self.head, self.device = adapter or name, head, run.device
         self.adapted = hasattr(run.model, "disable_adapter")
         if self.adapted and head.generates and load_reference_adapter(run.model, self.name):
@@ -84,8 +87,13 @@ class SavedModelScorer:
         if tokens := self.runner.plan_inference().split:
             say(f"A pass of {self.name} takes up to {tokens:,} tokens.")
 
-    def score(self, sequences: Sequences, *, without_adapter: bool = False) -> np.ndarray:
-        """One number for each sequence. `without_adapter` gives those of the model that training started from."""
+    def score(
+        self, sequences: Sequences, *, without_adapter: bool = False, weights: list[np.ndarray] | None = None
+    ) -> np.ndarray:
+        """One number for each sequence. `without_adapter` gives those of the model that training started from.
+
+        `weights` has one for each scored token of each sequence, by which its log-prob counts.
+        """
         scorer, shown = self.runner.scorer, any(row.images for row in self.readable(sequences).rows)
         if shown and not self._met_images:  # only now, so that text alone never depends on the tower
             self._met_images, reason = True, self.take_images()
@@ -98,9 +106,15 @@ class SavedModelScorer:
         with torch.no_grad(), as_reference(scorer.model) if without_adapter else nullcontext():
             if plain:
                 alone = (self.head.alone(scorer.model, row, self.device).values for row in sequences.rows)
-                return np.array([values.cpu().double().sum().item() for values in alone])
-            with self.runner.fast():
-                return score(self.runner, [sequences])[0].values.cpu().double().sum(-1).numpy()
+                rows = [values.cpu().double().numpy() for values in alone]
+            else:
+                with self.runner.fast():
+                    rows = list(score(self.runner, [sequences])[0].values.cpu().double().numpy())
+                if weights is not None:
+                    rows = [values[row.columns] for values, row in zip(rows, sequences.rows, strict=True)]
+        if weights is not None:
+            rows = [values * weight for values, weight in zip(rows, weights, strict=True)]
+        return np.array([values.sum() for values in rows])
 
     def readable(self, sequences: Sequences) -> Sequences:
         size = vocabulary_size(self.runner.scorer.base)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from prefpad.encode.backend import unchanged
 from prefpad.encode.settings import EncodeSettings, Frame
 from prefpad.errors import PrefPadError
-from prefpad.models.loading import find_file, is_classifier, run_settings
+from prefpad.models.loading import find_file, is_classifier, run_settings, saved_with
 from prefpad.notices import say
 
 if TYPE_CHECKING:
@@ -51,25 +51,14 @@ def framing_of(name: str, config: PretrainedConfig, tokenizer: PreTrainedTokeniz
     if (recorded := run_settings(name).encoding) is not None:
         return recorded.framing
     one_score = is_classifier(config) and config.num_labels == 1
-    if (
-        one_score
-        and takes_segments(tokenizer)
-        and not tokenizer.chat_template
-        and not _saved_with("RewardConfig", name)
-    ):
+    if one_score and takes_segments(tokenizer) and not tokenizer.chat_template and not saved_with("RewardConfig", name):
         return "segments"
     return "trl"
 
 
 def from_first_release(name: str) -> bool:
     """That release saved no record, and gave plain text the chat template only on request."""
-    return run_settings(name).encoding is None and _saved_with("PrefPad", name)
-
-
-def _saved_with(config_class: str, name: str) -> bool:
-    """A trainer pickles its config, and so writes the name of its class. The pickle is searched, and never run."""
-    arguments = find_file(name, "training_args.bin", None)
-    return arguments is not None and config_class.encode() in arguments.read_bytes()
+    return run_settings(name).encoding is None and saved_with("PrefPad", name)
 
 
 def takes_segments(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -9,7 +9,7 @@ import torch
 import xxhash
 from huggingface_hub import constants, try_to_load_from_cache
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from prefpad import compat
 from prefpad.encode.limits import position_limit, vocabulary_size
@@ -65,6 +65,11 @@ def adapter_settings(config: "PeftConfig | None") -> dict[str, Any]:
     return {
         key: value for key, value in json.loads(json.dumps(settings, default=str)).items() if key not in _NOT_SETTINGS
     }
+
+
+def quantization_of(model: PreTrainedModel) -> dict[str, Any] | None:
+    found = getattr(model.config, "quantization_config", None)
+    return found.to_dict() if isinstance(found, BitsAndBytesConfig) else None
 
 
 def probe_ids(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> list[list[int]]:

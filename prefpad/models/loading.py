@@ -135,6 +135,12 @@ def run_settings(name: str, revision: str | None = None) -> RunSettings:
     return RunSettings() if path is None else RunSettings.read(path)
 
 
+def saved_with(config_class: str, name: str) -> bool:
+    """A trainer pickles its config, and so writes the name of its class. The pickle is searched, and never run."""
+    arguments = find_file(name, "training_args.bin", None)
+    return arguments is not None and config_class.encode() in arguments.read_bytes()
+
+
 def check_dtype(dtype: object) -> None:
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise PrefPadError(f"`dtype` is {dtype!r}; expected one of {', '.join(_DTYPES)}.")

@@ -17,13 +17,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from prefpad import compat
 from prefpad.atomic import staged, writing_to
-from prefpad.encode.limits import vocabulary_size
-from prefpad.encode.saved import RunSettings
+from prefpad.encode.limits import fit_to_model, vocabulary_size
+from prefpad.encode.saved import ReferenceModel, RunSettings
+from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError
 from prefpad.guard import MODEL_FILES, make_way, model_files
-from prefpad.models.identity import probe_ids, scores_alone
+from prefpad.models.framing import framing_of, takes_segments
+from prefpad.models.identity import base_weights, probe_ids, quantization_of, score_probes, scores_alone
 from prefpad.models.inherited import complete_weights, copy_companions, local_folder
 from prefpad.models.loading import (
+    REFERENCE,
     adapter_config,
     as_reference,
     auto_class,
@@ -117,6 +120,7 @@ class Merger:
         )
         expected = scores(_computing_in_float32(adapted))
         effect = self._effect(adapted, scores, expected)
+        record = self._record(adapted)
         # Quantized weights stand for values that are themselves rounded to the checkpoint's dtype.
         allowed = max(_ROUNDING[self.dtype], _ROUNDING["float16"] * getattr(adapted, "is_quantized", False))
         del adapted
@@ -124,6 +128,8 @@ class Merger:
         replaces = MODEL_FILES if model_files(output) else None
         with writing_to(output), staged(output, ".partial", last="config.json", replaces=replaces) as stage:
             builder = self._save(stage)
+            if record.encoding or record.method:
+                record.write(stage)
             gc.collect()
             saved = builder.from_pretrained(stage, dtype="auto", device_map=self.device, **self.remote)
             gaps = (scores(_computing_in_float32(saved)) - expected).abs()
@@ -138,6 +144,27 @@ class Merger:
             return (trained - trained.mean()).abs().mean().item()
         with as_reference(adapted):
             return (trained - scores(adapted)).abs().mean().item()
+
+    def _record(self, adapted: PeftModel) -> RunSettings:
+        """The merged model's. It has no adapter to turn off, so its reference becomes a model of its own."""
+        run = self.settings
+        base = run.base if self.base_name == self.recorded_base else None
+        record = RunSettings(run.encoding, method=run.method, base=base, reference=run.reference)
+        if run.encoding is None and self.reward and takes_segments(self.tokenizer):  # or it would pass for foreign
+            framing = framing_of(self.adapter, self._base_config, self.tokenizer)
+            encoding = fit_to_model(EncodeSettings(framing=framing), self._base_config, generates=False, quiet=True)
+            return replace(record, encoding=encoding)
+        if run.method is None or run.method.reference != "":
+            return record
+        ids = probe_ids(self.tokenizer, adapted)
+        with as_reference(adapted):
+            probes = score_probes(adapted, ids, self.device, reward=False)
+        weights = base or base_weights(self.base_name, self._revision)
+        random_svd = "niter" in str(getattr(adapted.active_peft_config, "init_lora_weights", ""))
+        if REFERENCE in adapted.peft_config and not random_svd:  # that one starts as the base, and cannot load alone
+            weights = base_weights(f"{self.adapter}/{REFERENCE}", None)
+        reference = ReferenceModel(weights, quantization_of(adapted), probes)
+        return replace(record, method=replace(run.method, reference=weights.name), reference=reference)
 
     def _load(self, *, dequantize: bool) -> PeftModel:
         placement = replace(self.placement, dtype=self._loaded_as)
@@ -171,11 +198,6 @@ class Merger:
         with saving_stop_tokens(merged, self.tokenizer, folder):
             merged.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
         self.tokenizer.save_pretrained(folder)
-        if (method := self.settings.method) and method.reference == "":  # there is no adapter to turn off any more
-            method = replace(method, reference=self.base_name)
-        if self.settings.encoding or method:
-            base = self.settings.base if self.base_name == self.recorded_base else None
-            RunSettings(self.settings.encoding, method=method, base=base).write(folder)
         self._inherit(merged, folder)
         return type(merged)
 

@@ -1,5 +1,6 @@
 """The one way in which commands open a saved model: as its run had it, and checked against the run's record."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -45,22 +46,19 @@ def load_run(
     revision: str | None = None,
     dequantize: bool = False,
     all_labels: bool = False,
+    record: RunSettings | None = None,
 ) -> LoadedRun:
     """Open a model or an adapter by its path or Hub name. With `adapter`, `name` is the base model to put it on.
 
     It is refused if its head is not the saved one, or if it scores the record's probes otherwise than in training.
+    A `record` takes the place of the model's own.
     """
     placement, own = placement or Placement(), adapter or name
-
-    def complain(problem: str) -> None:
-        if not placement.allow_mismatch:
-            raise PrefPadError(f"{problem} To go on all the same, add --allow-mismatch.")
-        warn(problem)
-
     if adapter is not None and adapter_config(name) is not None:
         raise PrefPadError(f"{name} is itself an adapter. Give its base model as --model, or no --adapter.")
     remote = placement.trust_remote_code
-    record, device = run_settings(own, revision), device_named(placement.device)
+    record = record or run_settings(own, revision)
+    device = device_named(placement.device)
     reward = is_reward_model(name, adapter, trust_remote_code=remote) if reward is None else reward
     processor = None
     if tokenizer is None:
@@ -68,18 +66,26 @@ def load_run(
     stored = load_config(name, trust_remote_code=remote, revision=revision).dtype
     dtype = placement.dtype or ("float32" if device.type == "cpu" else stored or "float32")
     if placement.load_in_4bit is None and record.quantization:
-        say(f"{own} was trained on quantized weights, and is loaded on those. For the originals: --no-load-in-4bit.")
+        say(f"{own} is quantized, as in training. For the original weights: --no-load-in-4bit.")
     if not placement.dtype and placement.quantizes(record) and record.probes:  # another dtype may quantize otherwise
         dtype = record.probes.quantized_from or dtype
     options = {**loading_options(placement, dtype, device, record), "revision": revision, "dequantize": dequantize}
-    model = load_model(name, reward=reward, adapter=adapter, all_labels=all_labels, complain=complain, **options).eval()
+    options["complain"] = partial(complain, placement)
+    model = load_model(name, reward=reward, adapter=adapter, all_labels=all_labels, **options).eval()
     pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
     if reward:
         pad_id = _reward_pad(model, tokenizer, own, revision)
         model.config.get_text_config().pad_token_id = pad_id
     if problem := mismatch(model, record, device, reward=reward):
-        complain(f"{own} does not load as the model that was trained: {problem}")
+        complain(placement, f"{own} does not load as the model that was trained: {problem}")
     return LoadedRun(model, tokenizer, record, reward, device, pad_id, processor)
+
+
+def complain(placement: Placement, problem: str) -> None:
+    """Of a model that is not the trained one."""
+    if not placement.allow_mismatch:
+        raise PrefPadError(f"{problem} To go on all the same, add --allow-mismatch.")
+    warn(problem)
 
 
 def _reward_pad(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str, revision: str | None) -> int:

@@ -31,8 +31,10 @@ def headline(board: Scoreboard) -> str:
     return line
 
 
-def against_rewardbench(settings: EncodeSettings) -> str:
-    flags = " ".join(["--as-chat"] * (not settings.as_chat) + ["--max-length 2048"] * (settings.max_length != 2048))
+def against_rewardbench(settings: EncodeSettings, decisions: set[bool]) -> str:
+    """`decisions` holds what the data decided for `as_chat`."""
+    templated = settings.as_chat or decisions == {True}
+    flags = " ".join(["--as-chat"] * (not templated) + ["--max-length 2048"] * (settings.max_length != 2048))
     return (
         "This is not the score of RewardBench's leaderboard, which counts a tie as wrong and weighs the subsets by "
         f"section.{f' It also encodes pairs as {flags} would.' if flags else ''}"

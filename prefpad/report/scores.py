@@ -16,6 +16,7 @@ from prefpad.encode.settings import Frame
 from prefpad.engine.inference import SavedModelScorer
 from prefpad.errors import PrefPadError
 from prefpad.methods.pairs import pair_sequences
+from prefpad.packing.sequences import Sequences
 from prefpad.report.images import part_lengths
 from prefpad.report.subsets import subset_name
 
@@ -53,15 +54,26 @@ def score_pairs(
     judge, generates, remaining = judges[0], judges[0].head.generates, iter(encoded)
     while batch := list(islice(remaining, batch_size)):
         sequences = pair_sequences([item.fitted for item in batch], frame.start if generates else None, judge.images)
-        found = {"logp" if generates else "reward": judge.score(sequences).reshape(-1, len(batch))}
+        weights = _token_weights(sequences, method)
+        found = {"logp" if generates else "reward": judge.score(sequences, weights=weights).reshape(-1, len(batch))}
         if method and method.reference is None:
             counts = np.array([len(row.targets) for row in sequences.rows]).reshape(-1, len(batch))
             found["reward"] = method.beta * found["logp"] / (counts.clip(min=1) if method.per_token else 1)
         elif method and (len(judges) > 1 or judge.adapted):
-            found["ref_logp"] = judges[-1].score(sequences, without_adapter=len(judges) == 1).reshape(-1, len(batch))
+            reference = judges[-1].score(sequences, without_adapter=len(judges) == 1, weights=weights)
+            found["ref_logp"] = reference.reshape(-1, len(batch))
             found["reward"] = method.beta * (found["logp"] - found["ref_logp"])
         for index, item in enumerate(batch):
             yield _scored(item, {name: sides[:, index].tolist() for name, sides in found.items()}, by)
+
+
+def _token_weights(sequences: Sequences, method: RunMethod | None) -> list[np.ndarray] | None:
+    """With `ld_alpha`, the tokens by which one reply of a pair is longer than the other count only that much."""
+    if method is None or method.reference is None or (alpha := method.settings.get("ld_alpha")) is None:
+        return None
+    lengths = np.array([len(row.targets) for row in sequences.rows])
+    shared = lengths.reshape(-1, len(sequences.examples)).min(axis=0)
+    return [np.where(np.arange(length) < shared[at % len(shared)], 1.0, alpha) for at, length in enumerate(lengths)]
 
 
 def _scored(item: EncodedExample, scores: dict[str, list[float]], by: str | None) -> ScoredExample:

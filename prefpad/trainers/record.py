@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase, Trainer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
-from prefpad.encode.saved import BaseWeights, ProbeScores, RunMethod, RunSettings
+from prefpad.encode.saved import BaseWeights, ProbeScores, ReferenceModel, RunMethod, RunSettings
 from prefpad.encode.settings import EncodeSettings
 from prefpad.engine.check.training import without_a_trace
 from prefpad.methods.base import Method
 from prefpad.methods.stock import Reward
-from prefpad.models.identity import adapter_settings, base_weights, mismatch, probe_ids, score_probes
+from prefpad.models.identity import adapter_settings, base_weights, mismatch, probe_ids, quantization_of, score_probes
+from prefpad.models.reference import IN_MEMORY
 from prefpad.notices import warn
 from prefpad.trainers.setup import Arguments
 
@@ -33,6 +34,7 @@ class Recorder:
     encoding: EncodeSettings | None
     base: BaseWeights
     reference: str | None
+    _reference_model: ReferenceModel | None = None
 
     def settings(self) -> dict[str, object]:
         args = self.trainer.args
@@ -43,25 +45,36 @@ class Recorder:
         model, method = self.trainer.model, self.method()
         if (adapter := getattr(model, "active_peft_config", None)) is not None and self.base.commit:
             adapter.revision = self.base.commit  # which peft saves, and loads the base model by
-        quantization = getattr(model.config, "quantization_config", None)
+        if probed:
+            self.describe_reference()
         return RunSettings(
             self.encoding,
-            quantization.to_dict() if isinstance(quantization, BitsAndBytesConfig) else None,
+            quantization_of(model),
             RunMethod(type(method).__name__.lower(), method.logs_mean, self.reference, self.settings()),
             self.base,
             adapter_settings(adapter),
-            self._probes() if probed else None,
+            self._probes(self.trainer.model) if probed else None,
+            self._reference_model,
         )
 
+    def describe_reference(self, *, untrained: bool = False) -> None:
+        """Once, for a reference that is a model of its own. The `untrained` model stands in if none is kept."""
+        model = getattr(self.trainer, "ref_model", None) or (self.trainer.model if untrained else None)
+        if self._reference_model is not None or not self.reference or model is None:
+            return
+        weights = self.base if self.reference == self.base.name else base_weights(self.reference, None)
+        probes = None if self._sharded else self._probes(model)
+        self._reference_model = ReferenceModel(weights, quantization_of(model), probes)
+
     def mismatch(self, record: RunSettings) -> str | None:
-        with self._probing() as (model, device):
+        with self._probing(self.trainer.model) as (model, device):
             return mismatch(model, record, device, reward=isinstance(self.method(), Reward))
 
-    def _probes(self) -> ProbeScores | None:
+    def _probes(self, probed: PreTrainedModel) -> ProbeScores | None:
         if self._sharded and not self.trainer.state.global_step:  # the model cannot run before training has placed it
             return None
         try:
-            with self._probing() as (model, device):
+            with self._probing(probed) as (model, device):
                 ids = probe_ids(self.tokenizer, model)
                 found = score_probes(model, ids, device, reward=isinstance(self.method(), Reward))
             if not all(map(math.isfinite, found.scores)):
@@ -76,9 +89,9 @@ class Recorder:
         return self.trainer.is_fsdp_enabled or self.trainer.is_deepspeed_enabled
 
     @contextmanager
-    def _probing(self) -> Iterator[tuple[PreTrainedModel, torch.device]]:
+    def _probing(self, model: PreTrainedModel) -> Iterator[tuple[PreTrainedModel, torch.device]]:
         """DDP's wrapper stays out of it, so that one rank may save alone."""
-        model, accelerator = self.trainer.model, self.trainer.accelerator
+        accelerator = self.trainer.accelerator
         model = model if self.trainer.is_fsdp_enabled else accelerator.unwrap_model(model, keep_torch_compile=False)
         with without_a_trace(model), accelerator.autocast():
             yield model, accelerator.device if self._sharded or model.device.type == "meta" else model.device
@@ -94,6 +107,6 @@ def starting_point(given: Arguments, *, by_name: bool) -> BaseWeights:
 
 def reference_name(given: Arguments) -> str:
     if (own := given.get("ref_model")) is not None:
-        return getattr(getattr(own, "config", None), "name_or_path", None) or "a model in memory"
+        return getattr(getattr(own, "config", None), "name_or_path", None) or IN_MEMORY
     adapted = given["peft_config"] is not None or hasattr(given["model"], "active_peft_config")
-    return "" if adapted else given["model"].config.name_or_path
+    return "" if adapted else given["model"].config.name_or_path or IN_MEMORY
