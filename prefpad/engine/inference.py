@@ -17,6 +17,7 @@ from prefpad.engine.scorer import Scorer
 from prefpad.engine.step import score
 from prefpad.engine.tower import FeatureCache, Tower, obstacle_to_tower
 from prefpad.errors import PrefPadError
+from prefpad.models.framing import mark_segments, may_know_segments
 from prefpad.models.loading import as_reference, is_reward_model, load_reference_adapter
 from prefpad.models.placement import Placement
 from prefpad.models.processors import takes_images
@@ -52,6 +53,8 @@ class SavedModelScorer:
         if self.adapted and head.generates and load_reference_adapter(run.model, self.name):
             say(f"{self.name} continued an earlier adapter, so that one is its reference, as it was in training.")
         self.runner = Runner(Scorer(run.model, head, run.pad_id, self.device), tokenizer, limits)
+        if not head.generates and may_know_segments(self.name, tokenizer):
+            mark_segments(self.runner.scorer.base, tokenizer)
         self.images, self.features = images, FeatureCache()
         self._ready = self._met_images = False
 

@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from prefpad.encode import prepared, store
 from prefpad.encode.backend import unchanged
+from prefpad.encode.chat.fallback import own_template
+from prefpad.encode.manifest import stored_settings
 from prefpad.encode.settings import EncodeSettings, Frame
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import find_file, is_classifier, run_settings, saved_with
@@ -19,8 +23,6 @@ from prefpad.notices import say
 if TYPE_CHECKING:
     from torch import nn
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-
-AS_SEGMENTS = "so the prompt and the reply are its two segments"
 
 
 def with_framing(
@@ -39,21 +41,45 @@ def with_framing(
     if settings.framing == "segments":
         require_segments(tokenizer)
         if not given and not quiet:
-            say(f"{name} is a cross-encoder, {AS_SEGMENTS}. If it learned on one joined text, add --framing trl.")
+            say(f"{name} gets the prompt and the reply as two segments. For one joined text, add --framing trl.")
     return settings
 
 
 def framing_of(name: str, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> str:
     """`config` is the model's, or that of the base model if `name` is an adapter."""
-    adapted = find_file(name, "adapter_config.json", None) is not None
-    if not is_classifier(config) and not adapted:
+    if not is_classifier(config) and find_file(name, "adapter_config.json", None) is None:
         return "bare"
     if (recorded := run_settings(name).encoding) is not None:
         return recorded.framing
     one_score = is_classifier(config) and config.num_labels == 1
-    if one_score and takes_segments(tokenizer) and not tokenizer.chat_template and not saved_with("RewardConfig", name):
-        return "segments"
-    return "trl"
+    return "segments" if one_score and may_know_segments(name, tokenizer) else "trl"
+
+
+def framing_for_training(data: object, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> str:
+    """A cross-encoder goes on with its segments. Prepared ids stay as they are, unless they were meant for DPO."""
+    if not prepared.is_prepared(data):
+        name = config.name_or_path
+        segments = name and takes_segments(tokenizer) and framing_of(name, config, tokenizer) == "segments"
+        return "segments" if segments else "bare"
+    manifest = store.read_manifest(Path(str(data)).expanduser(), prepared.KIND, prepared.VERSION)
+    stored = stored_settings(manifest)
+    remarked = any(remark.startswith("in plain text") for remark in manifest["account"]["remarks"])
+    has_plain_text = (remarked and not stored.as_chat) or not own_template(tokenizer)
+    if manifest["settings"].get("framing") == "trl" and has_plain_text and not Frame.of(tokenizer).encoder:
+        raise PrefPadError(
+            f"The text in {data} has the special tokens for DPO, which a reward model is not given in use. Prepare it "
+            'with `--task reward`, or set `framing="trl"` to train on it as it is.'
+        )
+    return stored.framing
+
+
+def may_know_segments(name: str, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """False for a model that takes no pair of texts, or is known to have learned on joined ones."""
+    if not takes_segments(tokenizer):
+        return False
+    if (recorded := run_settings(name).encoding) is not None:
+        return recorded.framing == "segments"
+    return not tokenizer.chat_template and not saved_with("RewardConfig", name)
 
 
 def from_first_release(name: str) -> bool:
@@ -93,12 +119,13 @@ def mark_segments(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) ->
     model.base_model.register_forward_pre_hook(with_types, with_kwargs=True)
 
 
-def adding_nothing(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """The tokenizer to save with a model that was trained on bare text, so that a pipeline adds no BOS either."""
-    frame = Frame.of(tokenizer)
+def adding_nothing(processor: Any) -> Any:
+    """The tokenizer or processor to save with a model that learned on bare text, so that a pipeline adds no BOS."""
+    frame = Frame.of(getattr(processor, "tokenizer", processor))
     if frame.encoder or not (frame.prefix or frame.suffix):
-        return tokenizer
-    bare: Any = copy.deepcopy(tokenizer)
-    bare.add_bos_token = False
-    bare.add_eos_token = False
+        return processor
+    bare = copy.deepcopy(processor)
+    tokenizer = getattr(bare, "tokenizer", bare)
+    tokenizer.add_bos_token = False
+    tokenizer.add_eos_token = False
     return bare

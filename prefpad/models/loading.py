@@ -31,12 +31,13 @@ if TYPE_CHECKING:
     from prefpad.models.adapters import SavedAdapter
 
 REFERENCE = "ref"  # TRL's name for its frozen copy of an adapter that is trained further, and for that copy's folder
+BASE_COPY = "prefpad_base"  # the folder in which a reward adapter has a copy of its base model
 WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 _SHARDS = "pytorch_model_fsdp_0"  # accelerate's folder for a checkpoint's SHARDED_STATE_DICT
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 # Checkpoints in these formats have no backward pass, so their weights are restored to the model's dtype.
 RESTORED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
-_HEAD = re.compile(r"(^|\.)(score|pooler|cls|\w*classifier|classification_head|lm_head)\.")
+HEAD = re.compile(r"(^|\.)(score|pooler|cls|\w*classifier|classification_head|lm_head)\.")
 _REWARD_HEAD = re.compile(r"(score|v_head|value_head|reward_head)\.")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
@@ -57,13 +58,17 @@ def loading(what: str, name: str) -> Iterator[None]:
 
 
 def adapter_config(name: str, revision: str | None = None) -> PeftConfig | None:
-    """The PEFT config if `name` is an adapter, or else None."""
+    """The PEFT config if `name` is an adapter, or else None. It names the base of training, and not a copy of that."""
     with loading("model", name):
-        if find_adapter_config_file(name, revision=revision) is None or Path(name, "config.json").exists():
+        if find_adapter_config_file(name, revision=revision) is None:
             return None
         from peft import PeftConfig
 
-        return PeftConfig.from_pretrained(name, revision=revision)
+        config = PeftConfig.from_pretrained(name, revision=revision)
+    if Path(config.base_model_name_or_path or "").name == BASE_COPY and (base := run_settings(name, revision).base):
+        config.base_model_name_or_path = base.name
+        return config
+    return None if Path(name, "config.json").exists() else config
 
 
 def load_config(name: str, **options: Any) -> PretrainedConfig:
@@ -182,9 +187,9 @@ def load_model(
     with loading("model", name), _load_report() as report:
         model, keys = _from_pretrained(class_for(saved, config, reward), name, config, options)
         missing, unused = keys["missing_keys"], keys["unexpected_keys"]
-        if reward and not keys["mismatched_keys"] and all(map(_HEAD.search, [*missing, *unused])):
+        if reward and not keys["mismatched_keys"] and all(map(HEAD.search, [*missing, *unused])):
             report.clear()
-    if new := sorted(key for key in missing if _HEAD.search(key) and not (saved and key in saved.shapes)):
+    if new := sorted(key for key in missing if HEAD.search(key) and not (saved and key in saved.shapes)):
         if complain:
             complain(f"{adapter or name} lacks its head's {new[0]}, so its scores would be random. Save it with that.")
         elif reward:
@@ -247,6 +252,7 @@ def _saved_adapter(name: str, revision: str | None, reward: bool) -> SavedAdapte
 
     with loading("adapter", name):
         saved = SavedAdapter(name, revision)
+    saved.config = adapter_config(name, revision) or saved.config
     if (task := saved.config.task_type) is not None and (task == "SEQ_CLS") != reward:
         kind, wanted = ("language", "reward") if reward else ("reward", "language")
         raise PrefPadError(

@@ -22,7 +22,7 @@ from prefpad.encode.saved import ReferenceModel, RunSettings
 from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError
 from prefpad.guard import MODEL_FILES, make_way, model_files
-from prefpad.models.framing import framing_of, takes_segments
+from prefpad.models.framing import framing_of, from_first_release, takes_segments
 from prefpad.models.identity import base_weights, probe_ids, quantization_of, score_probes, scores_alone
 from prefpad.models.inherited import complete_weights, copy_companions, local_folder
 from prefpad.models.loading import (
@@ -150,10 +150,8 @@ class Merger:
         run = self.settings
         base = run.base if self.base_name == self.recorded_base else None
         record = RunSettings(run.encoding, method=run.method, base=base, reference=run.reference)
-        if run.encoding is None and self.reward and takes_segments(self.tokenizer):  # or it would pass for foreign
-            framing = framing_of(self.adapter, self._base_config, self.tokenizer)
-            encoding = fit_to_model(EncodeSettings(framing=framing), self._base_config, generates=False, quiet=True)
-            return replace(record, encoding=encoding)
+        if run.encoding is None:
+            record = replace(record, encoding=self._unrecorded_encoding())
         if run.method is None or run.method.reference != "":
             return record
         ids = probe_ids(self.tokenizer, adapted)
@@ -165,6 +163,17 @@ class Merger:
             weights = base_weights(f"{self.adapter}/{REFERENCE}", None)
         reference = ReferenceModel(weights, quantization_of(adapted), probes)
         return replace(record, method=replace(run.method, reference=weights.name), reference=reference)
+
+    def _unrecorded_encoding(self) -> EncodeSettings | None:
+        """What only a trainer's own files tell of an adapter, since those do not go into the merged model."""
+        config = self._base_config
+        if from_first_release(self.adapter):
+            settings = EncodeSettings(as_chat=False)
+        elif self.reward and takes_segments(self.tokenizer):
+            settings = EncodeSettings(framing=framing_of(self.adapter, config, self.tokenizer))
+        else:
+            return None
+        return fit_to_model(settings, config, generates=not self.reward, quiet=True)
 
     def _load(self, *, dequantize: bool) -> PeftModel:
         placement = replace(self.placement, dtype=self._loaded_as)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,16 +28,25 @@ from prefpad.engine.passes import Scores
 from prefpad.errors import PrefPadError
 from prefpad.methods.base import Batch
 from prefpad.methods.stock import Reward
-from prefpad.models.loading import separate_pad_from_eos
-from prefpad.notices import say
+from prefpad.models.framing import (
+    adding_nothing,
+    framing_for_training,
+    mark_segments,
+    require_segments,
+)
+from prefpad.models.loading import auto_class, separate_pad_from_eos
+from prefpad.models.standalone import add_base_copy, head_weights, remove_base_copy
+from prefpad.models.weights import is_partitioned
+from prefpad.notices import say, warn
 from prefpad.trainers.base import ComputeMetrics, Optimizers, PrefPadTrainer, default_config
 from prefpad.trainers.batches import Collator, Columns
 from prefpad.trainers.config import PrefPadRewardConfig
-from prefpad.trainers.data import DataLike, Encoded, MappedStream, column, mapped
+from prefpad.trainers.data import DataLike, Encoded, MappedStream, Unread, column, mapped
 from prefpad.trainers.setup import Arguments, Processor, base_model
 
 _SIDES, _SCORES = ("chosen_ids", "rejected_ids"), ("score_chosen", "score_rejected")
 _DROPPED = ("prompt_ids", *MASK_COLUMNS)
+_NEEDS_MERGE = "For a model that loads with no arguments, run `prefpad merge`."
 
 
 class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
@@ -69,6 +80,51 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         given["args"] = args or default_config(PrefPadRewardConfig, model, "Reward")
         self._construct(super().__init__, given, packing)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """An adapter gets a copy of its base model, except in a checkpoint."""
+        super().save_model(output_dir, _internal_call)
+        if _internal_call or not is_peft_model(self.model):
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        model = base_model(self.model)
+        source = self._parts.checkpoints.recorder.base
+        if reason := self._why_no_base_copy():
+            say(f"Only the adapter is saved, because {reason}. {_NEEDS_MERGE}")
+            return
+        head = head_weights(model)
+        if not self.args.should_save:
+            return
+        try:
+            add_base_copy(
+                folder, model, head, source, self._saved_processor(), trust_remote_code=self.args.trust_remote_code
+            )
+        except PrefPadError as error:
+            warn(f"The adapter is saved without a copy of its base model. {error} {_NEEDS_MERGE}")
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        if self.args.should_save:
+            remove_base_copy(Path(output_dir or self.args.output_dir), keep=self.model.config.name_or_path)
+        with compat.swapped(self, processing_class=self._saved_processor()):
+            super()._save(output_dir, state_dict)
+
+    def _saved_processor(self) -> Processor:
+        bare = self._parts.data.settings.framing == "bare"
+        return adding_nothing(self.processing_class) if bare else self.processing_class
+
+    def _why_no_base_copy(self) -> str | None:
+        model = base_model(self.model)
+        if not getattr(self.args, "save_base_model", True):
+            return "`save_base_model` is off"
+        if self.args.push_to_hub:
+            return "its folder is pushed to the Hub"
+        if not self._parts.checkpoints.recorder.base.name:
+            return "its base model was not loaded from anywhere"
+        if is_partitioned(model):
+            return "under ZeRO-3 no rank can load the base model alone"
+        if auto_class(model.config, reward=True).__name__ != "AutoModelForSequenceClassification":
+            return "transformers has no reward model of this family"
+        return None
+
     def _method(self) -> Reward:
         return Reward(trl_loss=self._loss_of_scores)
 
@@ -82,6 +138,16 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         if peft is not None and peft.task_type != "SEQ_CLS" and not _trains_head(peft, given["model"]):
             peft.task_type = "SEQ_CLS"
             say('The adapter\'s `task_type` is set to "SEQ_CLS", so that the reward head is trained and saved.')
+        self._choose_framing(given)
+
+    def _choose_framing(self, given: Arguments) -> None:
+        data, model = self._parts.data, given["model"]
+        source = given["train_dataset"].data if isinstance(given["train_dataset"], Unread) else given["train_dataset"]
+        framing = getattr(given["args"], "framing", None) or framing_for_training(source, model.config, data.tokenizer)
+        data.settings = self._parts.checkpoints.recorder.encoding = replace(data.settings, framing=framing)
+        if framing == "segments":
+            require_segments(data.tokenizer)
+            mark_segments(base_model(model), data.tokenizer)
 
     def _after_trl(self) -> None:
         adapted, tokenizer, data = is_peft_model(self.model), self._parts.data.tokenizer, self.train_dataset
@@ -91,16 +157,12 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
             reentrant = (self.args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
             if self.args.ddp_find_unused_parameters is None and not reentrant:  # a batch may leave the tower unused
                 self.args.ddp_find_unused_parameters = True
-        if hasattr(base, "score"):  # a decoder, which is read at its last token that is not padding
-            # An adapter cannot store a new pad token, so it keeps its base model's wherever that does no harm.
-            if not adapted or not isinstance(data, Dataset) or any_ends_with(data, tokenizer.pad_token_id):
-                separate_pad_from_eos(tokenizer, self._parts.data.vocab_size())
-                base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-            if adapted:
-                say(
-                    "An adapter stores no model config. Load it with the tokenizer that is saved beside it, and pass "
-                    "`num_labels=1, pad_token_id=tokenizer.pad_token_id`."
-                )
+        if not hasattr(base, "score"):  # only a decoder is read at its last token that is not padding
+            return
+        # An adapter may be put on the original base model, so it keeps that pad token wherever this does no harm.
+        if not adapted or not isinstance(data, Dataset) or any_ends_with(data, tokenizer.pad_token_id):
+            separate_pad_from_eos(tokenizer, self._parts.data.vocab_size())
+            base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
     def _finish_data(self, encoded: Dataset | EncodedStream, role: str) -> Encoded:
         from_scores = getattr(self._parts.data.args, "margin_from_scores", False)

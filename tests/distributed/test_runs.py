@@ -7,8 +7,10 @@ import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from prefpad.models.loading import run_settings
 from tests.distributed.launch import finish, free_port, read_reports, start
 from tests.distributed.runs import FP32, Run, series
+from tests.tiny import reward_alone
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +34,9 @@ def test_fsdp_qlora_killed_while_saving_resumes_and_equals_one_process(tmp_path,
     )
     loaded = PeftModel.from_pretrained(builder.from_pretrained(tmp_path / "base", **told), tmp_path / "two")
     assert all(weight.abs().sum() > 0 for name, weight in loaded.named_parameters() if "lora_B" in name)
+    if task == "reward":
+        probes, whole = run_settings(str(tmp_path / "two")).probes, builder.from_pretrained(tmp_path / "two")
+        assert [reward_alone(whole, ids).item() for ids in probes.ids] == pytest.approx(probes.scores, abs=1e-3)
 
 
 def test_two_nodes_with_no_shared_cache_precompute_the_reference(tmp_path, mocker):

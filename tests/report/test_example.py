@@ -39,7 +39,7 @@ def test_a_tools_turn_in_a_reply_is_unscored(report, model):
 
 
 def test_a_reward_models_reply_is_not_scored_by_token(report, model):
-    assert marked(report([row()], "--model", model, "--task", "reward")["example"]["chosen"]) == [("reply", " yes</s>")]
+    assert marked(report([row()], "--model", model, "--task", "reward")["example"]["chosen"]) == [("reply", " yes")]
 
 
 @pytest.mark.parametrize("max_length", range(8, 60, 3))

@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-from peft import PeftModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl.trainer.reward_trainer import DataCollatorForPreference
 
 from prefpad import PrefPadCollator, PrefPadError
-from prefpad.stack import release
 from tests.tiny import reward_alone, text_pairs, tiny_model, tiny_tokenizer
 from tests.trainers.twins import assert_same_step, build, lora, one_step
 
@@ -80,11 +78,7 @@ def test_with_pad_equal_to_eos_the_saved_model_gives_the_rewards_of_training(tmp
     assert all(ids[-1] == 2 for ids in sequences)
 
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
-    told = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id} if adapted else {}
-    saved = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out", **told)
-    if adapted and release("transformers") < (5, 25):  # by itself, an older one leaves out the adapter's head
-        base = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", **told)
-        saved = PeftModel.from_pretrained(base, tmp_path / "out").get_base_model()
+    saved = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(torch.stack([reward_alone(saved, ids) for ids in sequences]), rewards)
     torch.testing.assert_close(
         saved(**tokenizer.pad({"input_ids": sequences}, return_tensors="pt")).logits[:, 0], rewards

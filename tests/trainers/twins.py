@@ -58,6 +58,8 @@ def build(folder, task="dpo", *, stock=False, family="llama", rows=None, with_=N
             given.setdefault("ref_model", tiny_model(family, seed=1))
     given.setdefault("processing_class", tiny_tokenizer())
     given.setdefault("train_dataset", Dataset.from_list(rows or text_pairs(6)))
+    if task == "reward" and not stock:
+        settings.setdefault("framing", "trl")  # so that both twins get the same ids
     if stock and task == "kto":
         given["train_dataset"] = in_kto_order(given["train_dataset"], settings.get("seed", 42))
     return trainer(args=config(str(folder), **in_this_stack({**QUIET, **DEFAULTS, **settings})), **given)
