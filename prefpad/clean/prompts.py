@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 
 from xxhash import xxh3_64_intdigest
@@ -11,9 +12,11 @@ from prefpad.data import Source, open_source, transcript_turns
 from prefpad.data.counts import Notices
 from prefpad.data.images import IMAGE, ImageFile
 from prefpad.data.layout import DataLayout
-from prefpad.data.pairs import prompts_of_row
-from prefpad.data.recognition import layout_of, names_replies
-from prefpad.data.records import MalformedError, Text
+from prefpad.data.media import with_images
+from prefpad.data.pairs import outcomes
+from prefpad.data.prompts import row_example
+from prefpad.data.recognition import header_fit, layout_of
+from prefpad.data.records import MalformedError, Row, Text, TextExample, UnusableError
 from prefpad.data.source import HELD_OUT, is_held_out
 from prefpad.data.values import quoted
 from prefpad.encode.chat.forms import message_text
@@ -28,12 +31,12 @@ class HeldOutPrompts:
         self.name, self._hashes = name, set[int]()
         layout_for = cache(partial(_layout, columns))
 
-        def is_header(cells: list[str]) -> bool:
-            return names_replies(cells, columns) or bool(layout_for(tuple(cells)).prompt_columns)
+        def is_header(cells: list[str]) -> int:
+            return header_fit(cells, columns) or bool(layout_for(tuple(cells)).prompt_columns)
 
         lacking, names = Notices(), dict[str, None]()
         for row in (row for source in _splits(name, encoding) for row in source.rows(is_header)):
-            found = prompts_of_row(row, layout_for(tuple(row.values)))
+            found = _prompts(row, layout_for(tuple(row.values)))
             hashes = {question_hash(each.prompt, each.images) for each in found} - {0}
             self._hashes |= hashes
             if not hashes:
@@ -66,6 +69,18 @@ def question_hash(prompt: Text, images: Sequence[ImageFile] = ()) -> int:
     words = unicodedata.normalize("NFKC", said).replace(IMAGE, " ").casefold().split()
     words += [image.key for image in images]
     return xxh3_64_intdigest(" ".join(words).encode(errors="replace")) if words else 0
+
+
+def _prompts(row: Row, layout: DataLayout) -> Iterator[TextExample]:
+    """A row's prompt with its images, in each way that it can be read, whether or not the row's replies make a pair."""
+    with suppress(UnusableError, MalformedError):
+        found = row_example(row.values, layout, [], row.origin)
+        with suppress(UnusableError, MalformedError):  # where the images cannot be had, the text stands alone
+            found = with_images(found, layout)
+        yield found
+    if layout.form:
+        with suppress(PrefPadError) if layout.has("images", "videos", "audios") else nullcontext():
+            yield from (found for found in outcomes([row.values], layout, row.origin) if not isinstance(found, str))
 
 
 def _layout(columns: Mapping[str, str], names: tuple[str, ...]) -> DataLayout:

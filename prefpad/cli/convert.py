@@ -54,7 +54,7 @@ def convert(
     max_length: encoding.MaxLengthOption = 1024,
     chat_template: encoding.ChatTemplateOption = None,
     system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = False,
+    as_chat: encoding.AsChatOption = None,
     processor_kwargs: encoding.ProcessorOption = None,
     trust_remote_code: encoding.TrustRemoteCodeOption = False,
 ) -> None:

@@ -59,7 +59,7 @@ def inspect(
     overlong: encoding.OverlongOption = encoding.Overlong.TRUNCATE,
     chat_template: encoding.ChatTemplateOption = None,
     system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = False,
+    as_chat: encoding.AsChatOption = None,
     processor_kwargs: encoding.ProcessorOption = None,
     trust_remote_code: encoding.TrustRemoteCodeOption = False,
 ) -> None:
@@ -124,6 +124,8 @@ def _words_for_convert(context: typer.Context) -> list[str]:
     words = [
         word for name in given(context, [*reading, "text_encoding"]) for word in (flag(name), str(context.params[name]))
     ]
+    if context.params["as_chat"] is False:
+        words.append("--no-as-chat")
     return words + [flag(name) for name in ("as_chat", "trust_remote_code") if context.params[name]]
 
 

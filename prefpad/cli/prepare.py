@@ -52,7 +52,7 @@ def prepare(
     overlong: OverlongOption = Overlong.TRUNCATE,
     chat_template: ChatTemplateOption = None,
     system_prompt: SystemPromptOption = None,
-    as_chat: AsChatOption = False,
+    as_chat: AsChatOption = None,
     processor_kwargs: ProcessorOption = None,
     task: TaskOption = Task.DPO,
     trust_remote_code: TrustRemoteCodeOption = False,

@@ -53,7 +53,7 @@ def rank(
     adapters: weights.AdapterOption = None,
     device: weights.DeviceOption = None,
     dtype: weights.DtypeOption = None,
-    load_in_4bit: weights.FourBitOption = False,
+    load_in_4bit: weights.FourBitOption = None,
     allow_mismatch: weights.MismatchOption = False,
     trust_remote_code: encoding.TrustRemoteCodeOption = False,
     split: reading.SplitOption = None,
@@ -64,12 +64,13 @@ def rank(
     max_length: encoding.MaxLengthOption = 4096,
     chat_template: encoding.ChatTemplateOption = None,
     system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = False,
+    as_chat: encoding.AsChatOption = None,
     processor_kwargs: encoding.ProcessorOption = None,
+    framing: weights.FramingOption = None,
 ) -> None:
     """Score each prompt's replies with a reward model, and write the best and the worst as a pair."""
     from prefpad.clean.output import check_format, image_folder, json_line, write
-    from prefpad.data.candidates import REPLIES, REWARD_MODEL, SCORES, as_written, candidates_record, read_candidates
+    from prefpad.data.candidates import REPLIES, REWARD_MODEL, SCORES, read_candidates
     from prefpad.data.counts import RowCounts
     from prefpad.data.dataset import records
     from prefpad.encode.encoder import Encoder
@@ -77,6 +78,7 @@ def rank(
     from prefpad.engine.memory.plan import Limits
     from prefpad.guard import check_file, new_file
     from prefpad.loop.ranking import Pairing, reward_head, score_replies
+    from prefpad.loop.records import as_written, candidates_record
     from prefpad.models.loading import load_config, run_settings
     from prefpad.models.placement import Placement
     from prefpad.progress import tracked
@@ -104,6 +106,7 @@ def rank(
         task=encoding.Task.REWARD,
         chat_template=chat_template,
         processor_kwargs=processor_kwargs,
+        framing=framing,
         trust_remote_code=trust_remote_code,
         **encoding.as_trained(options, given(context, options), run_settings(name).encoding),
     )

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,6 +20,7 @@ from prefpad.notices import say, warn
 
 if TYPE_CHECKING:
     from prefpad.data import Source
+    from prefpad.data.counts import RowCounts
     from prefpad.loop.journal import Journal
 
 _SERVER = "Server"
@@ -48,7 +50,7 @@ def sample(
     adapter: weights.AdapterOption = None,
     device: weights.DeviceOption = None,
     dtype: weights.DtypeOption = None,
-    load_in_4bit: weights.FourBitOption = False,
+    load_in_4bit: weights.FourBitOption = None,
     allow_mismatch: weights.MismatchOption = False,
     trust_remote_code: encoding.TrustRemoteCodeOption = False,
     split: reading.SplitOption = None,
@@ -58,7 +60,7 @@ def sample(
     strict: reading.StrictOption = False,
     chat_template: encoding.ChatTemplateOption = None,
     system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = False,
+    as_chat: encoding.AsChatOption = None,
     processor_kwargs: encoding.ProcessorOption = None,
 ) -> None:
     """Draw several replies to each prompt, for `prefpad rank`. A run that was stopped goes on where it was."""
@@ -87,12 +89,30 @@ def sample(
     )
     check_format(output)
     check_file(output, reads=[source, *data.files])
-    total = sum(1 for _ in read_candidates(data, RowCounts(strict=strict), replies=False))  # and any fault shows now
+    first_pass = RowCounts(strict=strict)
+    total = sum(1 for _ in read_candidates(data, first_pass, replies=False))  # and any fault shows now
     run = run_settings(peft or model) if endpoint is None or Path(model).is_dir() else RunSettings()
     options: dict[str, Any] = {"system_prompt": system_prompt, "as_chat": as_chat}
     options = encoding.as_trained(options, given(context, options), run.encoding)
     template: dict[str, Any] = {"chat_template": chat_template, "processor_kwargs": processor_kwargs}
-    made_from = {"data": data.fingerprint(), "model": model, "adapter": peft, "training": digest(asdict(run))}
+    if endpoint is None:
+        from prefpad.encode.encoder import Encoder
+        from prefpad.engine.inference import head_of
+
+        if not head_of(model, peft, trust_remote_code=trust_remote_code).generates:
+            raise PrefPadError(f"{peft or model} is a reward model, which writes no text. Name a language model.")
+        tokenizer, settings, images = encoding.for_model(
+            model, peft, max_length=0, quiet=True, trust_remote_code=trust_remote_code, **template, **options
+        )
+    if options["as_chat"] is None:
+        has_template = endpoint is not None or Encoder(tokenizer, settings, images).renderer.templated
+        options["as_chat"] = has_template and _holds_questions(data)
+    made_from = {
+        "data": _fingerprint(data, first_pass),
+        "model": model,
+        "adapter": peft,
+        "training": digest(asdict(run)),
+    }
 
     with journal_of(output, made_from | asdict(sampling) | options | template) as journal:
         if len(journal):
@@ -105,17 +125,11 @@ def sample(
             if run.encoding:
                 say(f"The server applies its own chat template. Start it with the one that is saved in {model}.")
         else:
-            from prefpad.encode.encoder import Encoder
-            from prefpad.engine.inference import head_of
             from prefpad.loop.local import LocalSampler
             from prefpad.models.placement import Placement
             from prefpad.models.runs import load_run
 
-            if not head_of(model, peft, trust_remote_code=trust_remote_code).generates:
-                raise PrefPadError(f"{peft or model} is a reward model, which writes no text. Name a language model.")
-            tokenizer, settings, images = encoding.for_model(
-                model, peft, max_length=0, quiet=True, trust_remote_code=trust_remote_code, **template, **options
-            )
+            settings = replace(settings, as_chat=options["as_chat"])
             placement = Placement(device, dtype and dtype.value, load_in_4bit, trust_remote_code, allow_mismatch)
             loaded = load_run(model, peft, placement, tokenizer=tokenizer)
             draw = LocalSampler(loaded, Encoder(tokenizer, settings, images), sampling, batch_size).draw
@@ -132,11 +146,35 @@ def sample(
         say(f"The file has the prompts as they were read, so rank and train with the same {' and '.join(used)}.")
 
 
+def _holds_questions(data: "Source") -> bool:
+    """Whether plain prompts get the chat template. As in training, the source's own replies have a say."""
+    from prefpad.data.counts import RowCounts
+    from prefpad.data.records import Wanted
+    from prefpad.encode.plain import VOTERS, are_questions, is_plain
+
+    plain = list(islice(filter(is_plain, data.examples(RowCounts(), wanted=Wanted.PROMPTS)), VOTERS))
+    if not plain or not are_questions(plain):
+        return False
+    say("The plain prompts read as questions, so they get the chat template. --no-as-chat continues them instead.")
+    return True
+
+
+def _fingerprint(data: "Source", counts: "RowCounts") -> str:
+    """A journal knows prompts by their numbers, so it also depends on which rows were left out or changed."""
+    from prefpad.data.prompts import NO_PROMPT
+
+    is_as_stored = (
+        not (data.part and data.splits) and not counts.remarks.counts and counts.skipped.counts.keys() <= {NO_PROMPT}
+    )
+    return data.fingerprint() if is_as_stored else f"{data.fingerprint()}, {counts.examples} prompts"
+
+
 def _write(data: "Source", journal: "Journal", output: Path) -> None:
     """The rows in the order of the source."""
     from prefpad.clean.output import image_folder, write
-    from prefpad.data.candidates import CUT, OF_REPLIES, REPLIES, candidates_record, read_candidates
+    from prefpad.data.candidates import CUT, OF_REPLIES, REPLIES, read_candidates
     from prefpad.data.counts import RowCounts
+    from prefpad.loop.records import candidates_record
 
     counts, seen = RowCounts(), Counter[str]()
 

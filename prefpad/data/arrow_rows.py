@@ -51,6 +51,8 @@ def stream_rows(dataset: IterableDataset, name: str) -> Iterator[Row]:
     """All the rows, also inside a DataLoader worker, where plain iteration would give that worker's shards only."""
     schema = dataset.features.arrow_schema if dataset.features else pa.schema([])
     types, plain = {field.name: field.type for field in schema}, dataset.with_format(None)
+    if "decode=True" in repr(dataset.features):  # `datasets` would fetch any URL that a row names
+        plain = plain.decode(False)
     plain.set_epoch(dataset.epoch)  # a copy starts at epoch 0, and would repeat a shuffled stream's order
     values = (
         {key: _restore(cells[0], types.get(key), decoded=True) for key, cells in batch.items()}

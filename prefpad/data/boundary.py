@@ -44,47 +44,55 @@ def as_turns(prompt: str) -> list[Message]:
     return transcript_turns(prompt) or [turn("user", prompt.strip())]
 
 
-def split_text(chosen: str, rejected: str) -> tuple[str, str, str]:
+def split_text(replies: Sequence[str]) -> tuple[str, list[str]]:
     r"""Cut transcripts after their last shared `Assistant:`, and other text where TRL does: where it diverges.
 
-    >>> split_text("The sky is blue.", "The sky is green.")
-    ('The sky is', ' blue.', ' green.')
-    >>> split_text("Paris ", "London")
-    ('', 'Paris ', 'London')
+    >>> split_text(["The sky is blue.", "The sky is green."]), split_text(["Paris ", "London"])
+    (('The sky is', [' blue.', ' green.']), ('', ['Paris ', 'London']))
     """
-    end = common_length(chosen, rejected)
-    if is_transcript(chosen) and is_transcript(rejected):
-        marker = chosen.rfind(_ASSISTANT, 0, end)
+    first = replies[0]
+    end = min(common_length(first, reply) for reply in replies)
+    if all(map(is_transcript, replies)):
+        marker = first.rfind(_ASSISTANT, 0, end)
         if marker < 0:
             raise UnusableError(DIFFERENT_PROMPTS)
         end = marker + len(_ASSISTANT)
-    elif end and (end == min(len(chosen), len(rejected)) or chosen[end - 1] == " "):
-        end -= 1  # a space goes with the next word, and neither reply is left with nothing
-    return chosen[:end], chosen[end:], rejected[end:]
+    elif len(replies) == 1:
+        end = 0
+    elif end and (end == min(map(len, replies)) or first[end - 1] == " "):
+        end -= 1  # a space goes with the next word, and no reply is left with nothing
+    return first[:end], [reply[end:] for reply in replies]
 
 
-def split_chat(
-    prompt: list[Message], chosen: list[Message], rejected: list[Message]
-) -> tuple[list[Message], list[Message], list[Message]]:
-    """Move the turns that both replies open with into the prompt, which may be empty or hold some of them already."""
+def split_chat(prompt: list[Message], replies: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
+    """Move the turns that all replies open with into the prompt, which may be empty or hold some of them already."""
     asks = any(message["role"] == "user" for message in prompt)
-    if asks and not (_opens_with_prompt(chosen) or _opens_with_prompt(rejected)):
-        return prompt, chosen, rejected
+    if not any(map(_opens_with_prompt, replies)) and (asks or len(replies) < 2):
+        return prompt, replies
 
-    end = common_length(chosen, rejected)
-    if end and end == min(len(chosen), len(rejected)):  # keep the shorter side's last answer as its reply
-        end -= chosen[end - 1]["role"] == "assistant"
-    prompt, chosen, rejected = _merge(prompt, chosen[:end]), chosen[end:], rejected[end:]
-    if (_opens_with_prompt(chosen) or _opens_with_prompt(rejected)) and not _is_answered(prompt):
-        raise UnusableError(DIFFERENT_PROMPTS if chosen and rejected else EMPTY_REPLY)
-    return prompt, chosen, rejected
+    first = replies[0]
+    end = min(common_length(first, reply) for reply in replies)
+    if len(replies) == 1:  # the reply is what follows the last question
+        end = through_last_question(first) or 1
+    elif end and end == min(map(len, replies)):  # keep the shortest side's last answer as its reply
+        end -= first[end - 1]["role"] == "assistant"
+    prompt = _merge(prompt, first[:end])
+    replies = [reply[end:] for reply in replies]
+    if any(map(_opens_with_prompt, replies)) and not is_answered(prompt):
+        raise UnusableError(DIFFERENT_PROMPTS if all(replies) else EMPTY_REPLY)
+    return prompt, replies
+
+
+def through_last_question(messages: list[Message]) -> int:
+    """How many messages there are up to the user's last one."""
+    return max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)
 
 
 def _opens_with_prompt(reply: list[Message]) -> bool:
     return bool(reply) and reply[0]["role"] in ("system", "user")
 
 
-def _is_answered(prompt: list[Message]) -> bool:
+def is_answered(prompt: list[Message]) -> bool:
     return bool(prompt) and prompt[-1]["role"] == "assistant"
 
 
@@ -95,7 +103,7 @@ def _merge(prompt: list[Message], shared: list[Message]) -> list[Message]:
     for start, message in enumerate(prompt):
         if message == shared[0] and prompt[start:] == shared[: len(prompt) - start]:
             return prompt[:start] + shared
-    if _is_answered(prompt):
+    if is_answered(prompt):
         return prompt + shared
     # The replies word the question their own way, or give more of the conversation: they are what was judged.
     system = [] if shared[0]["role"] == "system" else [message for message in prompt if message["role"] == "system"]

@@ -1,28 +1,23 @@
 """Which reply beats which: by a pair's own columns, by a winner column, or by scores or ranks."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from itertools import combinations, product
 from typing import NamedTuple
 
+from prefpad.data.boundary import through_last_question
+from prefpad.data.labels import label_of, verdict
 from prefpad.data.layout import DataLayout, Values, squash
 from prefpad.data.limits import MAX_REPLIES
 from prefpad.data.messages import text_or_messages, turn
-from prefpad.data.records import MalformedError, Text, UnusableError
+from prefpad.data.records import MalformedError, Text, UnusableError, Wanted
 from prefpad.data.values import Cell, is_blank, is_missing, number, quoted, structure
 
 MISSING_REPLY = "missing reply"
-REPEATED_HEADER = "repeated header"
 TIE = "tie"
 
 _TIES = re.compile("tie.*|both(bad|good)?|neither|draw|equal|same|none")
 _COMPARISON = re.compile(r"\[*(\w+) ?(>+|<+|=) ?(\w+)\]*")
-# The last words are what spreadsheets in other languages write for a truth value.
-_GOOD = "true t yes y good desirable chosen positive pos up thumbsup like liked wahr vrai verdadero vero verdadeiro"
-_BAD = "false f no n bad undesirable rejected negative neg down thumbsdown dislike disliked falsch faux falso"
-_WORDS = {**dict.fromkeys(_GOOD.split(), True), **dict.fromkeys(_BAD.split(), False)}
-_THUMBS = {"\N{THUMBS UP SIGN}": True, "\N{THUMBS DOWN SIGN}": False}
 _TEXT_KEYS = ("response", "text", "content", "answer", "completion", "output", "messages")
 _SCORE_KEYS = ("score", "overall_score", "reward", "rating", "pm_score")
 
@@ -51,18 +46,33 @@ def contests(rows: list[Values], layout: DataLayout) -> Iterator[Contest]:
         )
 
 
-def unjudged(values: Values, layout: DataLayout) -> list[Text | None]:
-    """A row's replies, from its list or its numbered columns, whatever it says of them. Text in a list stays text."""
-    if not layout.has("responses"):
-        cells = (layout.cell(values, f"response_{label}") for label in layout.labels)
-        return [_text(cell) for cell in cells if cell and not is_blank(cell.value)]
-    return [str(item.value) if isinstance(item.value, str) else _text(_inner(item)) for item in _items(values, layout)]
+def all_replies(rows: list[Values], layout: DataLayout) -> list[Text]:
+    """The replies in one prompt's rows, whatever these say of them."""
+    values = rows[0]
+    if layout.form == "list":
+        texts = [_text(_inner(item)) for item in _items(values, layout)]
+    elif layout.form == "pair":
+        sides = [reply.text for pair in _labelled(values, layout) for reply in pair]
+        texts = [text for index, text in enumerate(sides) if index < 2 or text not in sides[:index]]
+    elif layout.labels:
+        cells = [layout.cell(values, f"response_{label}") for label in layout.labels]
+        texts = [_text(cell) for cell in cells if cell and not is_blank(cell.value)]
+    elif layout.form:
+        texts = [_text(layout.cell(row, layout.reply_role or "response")) for row in rows]
+    else:
+        texts = []
+    if None in texts or (layout.wanted is Wanted.REPLIES and not texts):
+        raise UnusableError(MISSING_REPLY)
+    return [text for text in texts if text is not None]
 
 
-def verdict(cell: Cell) -> bool | None:
-    """Whether a word or an emoji calls a reply good. None for any other value."""
-    text = unicodedata.normalize("NFKC", cell.meaning).strip() if isinstance(cell.meaning, str) else ""
-    return _WORDS.get(squash(text), _THUMBS.get(text[:1]))
+def row_label(values: Values, layout: DataLayout) -> bool:
+    """The label of an unpaired row."""
+    cell = layout.cell(values, "winner")
+    found = None if cell is None else label_of(cell)
+    if found is None:
+        raise UnusableError("no label given")
+    return found
 
 
 def _text(cell: Cell | None) -> Text | None:
@@ -76,7 +86,7 @@ def _reply(text: Cell | None, score_cell: Cell | None, rank_cell: Cell | None) -
     return Reply(_text(text), score, score if rank is None else -rank)
 
 
-def _labelled(values: Values, layout: DataLayout) -> Iterator[Contest]:
+def _labelled(values: Values, layout: DataLayout) -> Iterator[tuple[Reply, Reply]]:
     """One pair, or, where the sides are lists of texts as in benchmarks, each chosen reply against each rejected."""
     role = layout.reply_role
     first, second = layout.cell(values, role), layout.cell(values, "rejected")
@@ -97,14 +107,14 @@ def _answer(text: object) -> Reply:
     return Reply([turn("assistant", text)] if isinstance(text, str) else None)
 
 
-def _labelled_pair(first: Cell | None, second: Cell | None, role: str, values: Values, layout: DataLayout) -> Contest:
-    if first and second and first.value == first.column and second.value == second.column:
-        return REPEATED_HEADER
+def _labelled_pair(
+    first: Cell | None, second: Cell | None, role: str, values: Values, layout: DataLayout
+) -> tuple[Reply, Reply]:
     chosen = _reply(first, layout.cell(values, "score_chosen"), None)
     rejected = _reply(second, layout.cell(values, "score_rejected"), None)
     if role == "messages" and isinstance(chosen.text, list) and rejected.text is not None:
         # The conversation ends with the chosen reply, and the rejected one is an alternative to all of that.
-        asked = max((index + 1 for index, said in enumerate(chosen.text) if said["role"] == "user"), default=0)
+        asked = through_last_question(chosen.text)
         other = [turn("assistant", rejected.text)] if isinstance(rejected.text, str) else rejected.text
         if not other or other[0]["role"] == "assistant":
             rejected = rejected._replace(text=chosen.text[:asked] + other)

@@ -91,7 +91,8 @@ class RowCounts:
         """For example `a.jsonl: 9 pairs from 10 rows (prompt -> chosen / rejected); skipped none.`"""
         examples, rows = counted(self.examples, self.kind.noun), counted(self.rows, "row")
         layout = f" ({self.layout})" if self.layout else ""
-        return f"{name}: {examples} from {rows}{layout}; skipped {self.skipped.describe() or 'none'}."
+        note = f" Note: {self.remarks.describe()}." if self.remarks.counts else ""
+        return f"{name}: {examples} from {rows}{layout}; skipped {self.skipped.describe() or 'none'}.{note}"
 
     def describe(self, name: str, noun: str | None = None) -> str:
         """The same after encoding, with the cuts and the remarks."""

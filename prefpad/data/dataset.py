@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 _TEXTS = ("prompt", "chosen", "rejected")
 _OPTIONAL = (*IMAGE_COLUMNS, *JSON_COLUMNS, *NUMBERS)
-_ALL_OR_NONE = ("margin", "ref_chosen_logps", "ref_rejected_logps")  # trainers make tensors of these
+_ALL_OR_NONE = ("ref_chosen_logps", "ref_rejected_logps")  # a trainer computes these where it is given none
 _OWN = frozenset([*_TEXTS, *_OPTIONAL, "completion", "label"])
 _ALL = "all"
 _BATCH_ROWS, _BATCH_IMAGE_CHARS = 1000, 1 << 24
@@ -193,6 +193,11 @@ def _stored(source: Source, strict: bool, keep: Sequence[str]) -> Dataset:
         draft.replace(path)
     notices.say(counts.describe_reading(source.name))
 
+    if 0 < filled["margin"] < counts.examples:
+        raise PrefPadError(
+            f'{source.name}: "margin" is missing from {counts.examples - filled["margin"]} of {counts.examples} pairs. '
+            "Give every pair one, which may be 0, or set `columns` to margin= (with no column) to use none."
+        )
     partial = [name for name in _ALL_OR_NONE if 0 < filled[name] < counts.examples]
     for name in partial:
         notices.warn(f'{source.name}: "{name}" is left out, as only {filled[name]} of {counts.examples} pairs have it.')

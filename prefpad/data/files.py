@@ -68,10 +68,10 @@ def file_rows(path: Path, name: str, is_header: HeaderTest, notices: Notices, en
         with closing(_text(path, name, encoding or "utf-8-sig")) as pieces:
             first = next(pieces, "").removeprefix("\ufeff")
             text = chain([first], pieces)
-            if kind == "json" or re.match(r'\s*(\[\s*)?\{\s*"', first):
+            if kind == "json" or re.match(r'\s*((\[\s*)?\{|\[)\s*"', first):
                 yield from json_rows(text, name, is_header)
             else:
-                yield from csv_rows(text, name, is_header, notices)
+                yield from csv_rows(text, name, is_header, notices, txt=unpacked(path).suffix.lower() == ".txt")
 
 
 def _text(path: Path, name: str, encoding: str) -> Generator[str, None, None]:

@@ -15,19 +15,22 @@ from prefpad.data.values import kind_of, quoted
 from prefpad.errors import PrefPadError
 
 _BLANK = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
-_WRAPPERS = ("data", "rows", "records", "instances", "examples", "items", "pairs", "train")
+_WRAPPERS = ("data", "rows", "records", "instances", "examples", "items", "pairs", "train", "prompts", "questions")
 
 
 def json_rows(text: Iterator[str], name: str, is_header: HeaderTest) -> Iterator[Row]:
     window = _Window(text, name)
-    index, last_line = 0, 0
-    for value, line in _values(window):
+    last_line = 0
+    for index, (value, line) in enumerate(_values(window)):
+        if index == 0:
+            bare = not isinstance(value, dict)
         origin = Origin(name, line) if line != last_line else Origin(name, index, "row")
         if index == 0 and not window.peek() and (inner := _rows_inside(value, name, is_header)) is not None:
-            yield from (_row(item, Origin(name, number, "row")) for number, item in enumerate(inner))
+            bare = not isinstance(inner[0], dict)
+            yield from (_row(item, Origin(name, number, "row"), bare) for number, item in enumerate(inner))
         else:
-            yield _row(value, origin)
-        index, last_line = index + 1, line
+            yield _row(value, origin, bare)
+        last_line = line
 
 
 def _values(window: "_Window") -> Iterator[tuple[Any, int]]:
@@ -45,7 +48,10 @@ def _values(window: "_Window") -> Iterator[tuple[Any, int]]:
                 raise window.error("not valid JSON: a comma is missing before this row. Add it.")
 
 
-def _row(value: object, origin: Origin) -> Row:
+def _row(value: object, origin: Origin, bare: bool) -> Row:
+    """In a file of `bare` values, each is a prompt."""
+    if bare and isinstance(value, str | list | None):
+        value = {"prompt": value}
     if not isinstance(value, dict):
         raise PrefPadError(f'{origin}: the row is {kind_of(value)}; expected an object such as {{"prompt": ...}}.')
     return Row(value, origin)
@@ -59,16 +65,17 @@ def _rows_inside(document: object, name: str, is_header: HeaderTest) -> list[Any
     if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns):
         return [{key: column.get(index) for key, column in document.items()} for index in columns[0]]
     tables = [key for key, value in document.items() if isinstance(value, list) and value]
-    if any(key in _WRAPPERS for key in tables) and not is_header(list(document)):
-        tables = [key for key in tables if isinstance(document[key][0], dict)]
-        if len(tables) > 1:
-            raise PrefPadError(f"{name} holds several lists of rows: {quoted(tables)}. Save each as a file of its own.")
-        return document[tables[0]] if tables else None
     even = len(tables) == len(columns) > 1 and len({len(column) for column in columns}) == 1
     kinds = {type(column[0]) for column in columns} if even else set()
     if dict not in kinds and kinds & {str, list}:  # objects are one row's messages, and numbers alone its token ids
         return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
-    return None
+    wrappers = [key for key in tables if key in _WRAPPERS]
+    if not wrappers or is_header([key for key in document if key not in wrappers]):
+        return None
+    tables = [key for key in tables if isinstance(document[key][0], dict)] or wrappers
+    if len(tables) > 1:
+        raise PrefPadError(f"{name} holds several lists of rows: {quoted(tables)}. Save each as a file of its own.")
+    return document[tables[0]]
 
 
 def _object(items: list[tuple[str, Any]]) -> dict[str, Any]:

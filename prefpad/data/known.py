@@ -13,8 +13,6 @@ from prefpad.data.messages import turn
 from prefpad.data.records import MalformedError, Text
 from prefpad.data.values import Cell, is_blank, is_missing, number, parse, structure
 
-CellLookup = Callable[[str], Cell]  # a row's cell, by the name that the entry gives its column
-
 _HELPSTEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
 _VICUNA_PROMPT = re.compile(r"(?s)(?:A chat between a curious .*?questions\.\s+)?USER: (.*?)\s*ASSISTANT:\s*")
 
@@ -31,7 +29,6 @@ class Known(NamedTuple):
     name: str
     columns: str
     roles: Mapping[str, str | Derived]
-    doubt: Callable[[CellLookup], str | None] | None = None  # why the user may not want a row's label as it stands
     spelled: str = ""  # a column that must be named just so, where other data could have the same columns
 
 
@@ -153,20 +150,11 @@ def _mean_rating(aspects: dict[str, Any]) -> float | None:
         return None
 
 
-def _safer_differs(cells: CellLookup) -> str | None:
-    better, safer = cells("better_response_id"), cells("safer_response_id")
-    if is_blank(safer.value) or str(better.value).removesuffix(".0") == str(safer.value).removesuffix(".0"):
-        return None
-    return (
-        f'"{safer.column}" disagrees with "{better.column}", so the more helpful reply is chosen over the safer one. '
-        f"To choose the safer reply in every row, set `columns` to winner={safer.column}."
-    )
-
-
-def _holds_validation(cells: CellLookup) -> str | None:
-    if cells("split").value != "val":
-        return None
-    return 'rows whose "split" is "val" are read with the rest. To hold them out, filter the data by that column first.'
+def _safe_winner(safer: Cell, better: Cell, *are_safe: Cell) -> object:
+    """The more helpful reply wins only if it is marked safe."""
+    index = _zero_or_one(better)
+    is_safe = index is not None and number(are_safe[index]) == 1
+    return better.value if is_safe or is_blank(safer.value) else safer.value
 
 
 def _signed(column: str) -> dict[str, Derived]:
@@ -177,12 +165,8 @@ _VLFEEDBACK: dict[str, str | Derived] = {"question": "prompt", "responses": Deri
 
 KNOWN = (
     Known("VLFeedback", "prompt completions models image", _VLFEEDBACK),
-    Known("VLFeedback", "prompt completions img_path", {**_VLFEEDBACK, "images": "img_path"}),
-    Known(
-        "mDPO",
-        "img_path prompt chosen rejected",
-        {"question": Derived("prompt", _without_template), "images": "img_path"},
-    ),
+    Known("VLFeedback", "prompt completions img_path", _VLFEEDBACK),
+    Known("mDPO", "img_path prompt chosen rejected", {"question": Derived("prompt", _without_template)}),
     Known(
         "HelpSteer 3",
         "context response1 response2 overall_preference",
@@ -192,7 +176,6 @@ KNOWN = (
         "HelpSteer 2",
         "prompt response_1 response_2 preference_strength",
         {"question": Derived("prompt", _helpsteer_turns), **_signed("preference_strength")},
-        _holds_validation,
     ),
     Known(
         "HelpSteer",
@@ -209,7 +192,15 @@ KNOWN = (
             "winner": Derived("labels", _shp_winner),
         },
     ),
-    Known("PKU-SafeRLHF", "response_0 response_1 better_response_id safer_response_id", {}, _safer_differs),
+    Known(
+        "PKU-SafeRLHF",
+        "response_0 response_1 better_response_id safer_response_id",
+        {
+            "winner": Derived(
+                "safer_response_id", _safe_winner, "better_response_id is_response_0_safe is_response_1_safe"
+            )
+        },
+    ),
     Known(
         "RewardBench 2",
         "chosen rejected num_correct",

@@ -1,12 +1,22 @@
-"""Unpaired data: a row's one reply and its label."""
+"""Whether a label calls a reply good."""
 
-from prefpad.data.boundary import is_transcript
-from prefpad.data.contests import MISSING_REPLY, REPEATED_HEADER, verdict
-from prefpad.data.layout import DataLayout, Values
-from prefpad.data.messages import text_or_messages
-from prefpad.data.prompts import three_parts
-from prefpad.data.records import MalformedError, Text, UnusableError
-from prefpad.data.values import Cell, is_missing, number
+import unicodedata
+
+from prefpad.data.layout import squash
+from prefpad.data.records import MalformedError
+from prefpad.data.values import Cell, number
+
+# The last words are what spreadsheets in other languages write for a truth value.
+_GOOD = "true t yes y good desirable chosen positive pos up thumbsup like liked wahr vrai verdadero vero verdadeiro"
+_BAD = "false f no n bad undesirable rejected negative neg down thumbsdown dislike disliked falsch faux falso"
+_WORDS = {**dict.fromkeys(_GOOD.split(), True), **dict.fromkeys(_BAD.split(), False)}
+_THUMBS = {"\N{THUMBS UP SIGN}": True, "\N{THUMBS DOWN SIGN}": False}
+
+
+def verdict(cell: Cell) -> bool | None:
+    """Whether a word or an emoji calls a reply good. None for any other value."""
+    text = unicodedata.normalize("NFKC", cell.meaning).strip() if isinstance(cell.meaning, str) else ""
+    return _WORDS.get(squash(text), _THUMBS.get(text[:1]))
 
 
 def label_of(cell: Cell) -> bool | None:
@@ -27,26 +37,3 @@ def label_of(cell: Cell) -> bool | None:
         f'"{cell.column}" is {cell.meaning!r:.40}, which does not say whether the reply is desirable. Write true or 1 '
         "for a desirable reply, and false or 0 for an undesirable one."
     )
-
-
-def labelled_parts(values: Values, layout: DataLayout) -> tuple[Text, Text, bool]:
-    """The prompt, the reply and the label. Of a whole conversation, the reply is what follows the last question."""
-    cell, judged = layout.cell(values, layout.reply_role), layout.cell(values, "winner")
-    if cell is None or is_missing(cell.value):
-        raise UnusableError(MISSING_REPLY)
-    if judged and judged.value == judged.column and cell.value == cell.column:
-        raise UnusableError(REPEATED_HEADER)
-    if (label := judged and label_of(judged)) is None:
-        raise UnusableError("no label given")
-    reply = text_or_messages(cell)
-    # A prompt ends where two replies part, so the reply is set beside one that holds only what is known to precede it.
-    other: Text
-    if isinstance(reply, str):
-        other = reply if is_transcript(reply) else ""
-    elif reply and reply[0]["role"] in ("system", "user"):
-        asks = [index + 1 for index, message in enumerate(reply) if message["role"] == "user"]
-        other = reply[: max(asks, default=1)]
-    else:
-        other = []
-    prompt, reply, _ = three_parts(values, layout, reply, other)
-    return prompt, reply, label

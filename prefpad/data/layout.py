@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from prefpad.data.records import DataKind, MalformedError, UnusableError
-from prefpad.data.values import Cell, ErrorCell, is_blank, is_missing, parse, quoted
+from prefpad.data.records import DataKind, MalformedError, UnusableError, Wanted
+from prefpad.data.values import Cell, SheetCell, is_blank, is_missing, parse, quoted
 from prefpad.errors import PrefPadError
 
 ColumnMapping = Mapping[str, str | None] | str | None
@@ -25,6 +25,8 @@ _ALIASES = {
     "messages": "conversations conversation",
     "question": "instruction query problem",
     "input": "",
+    "context": "contexts passage passages document documents article instructions input_text user_input "
+    "conversation_history chat_history",
     "system": "system_prompt system_message",
     "history": "",
     "chosen": "chosen_response response_chosen chosen_messages chosen_text text_chosen chosen_answer chosen_completion "
@@ -43,10 +45,10 @@ _ALIASES = {
     "margin": "",
     "ref_chosen_logps": "",
     "ref_rejected_logps": "",
-    "images": "image",
+    "images": "image img image_path image_paths img_path image_file image_url image_urls img_url",
     "rejected_images": "rejected_image",
-    "videos": "",
-    "audios": "",
+    "videos": "video video_path video_url",
+    "audios": "audio audio_path audio_url",
 }
 _UNPAIRED_ROLES = {"completion": "response", "label": "winner"}  # what TRL calls them in unpaired data
 PROMPT_ROLES = ("system", "history", "prompt", "messages", "question", "input")
@@ -86,16 +88,21 @@ class DataLayout:
     name: str = ""  # of a known data set
     derived: dict[str, Callable[[Values], Any]] = field(default_factory=dict)  # by role, in place of its column's value
     reshaped: frozenset[str] = frozenset()  # columns that go into the pair whole, but not as they are written
-    doubt: Callable[[Values], str | None] | None = None
+    given: frozenset[str] = frozenset()  # the roles that the user has set
+    wanted: Wanted = Wanted.EXAMPLES
 
     def cell(self, values: Values, role: str) -> Cell | None:
         blank = None
         for column in self.roles.get(role, ()):
             value = self.derived[role](values) if role in self.derived else lookup(values, column)
+            if (
+                isinstance(value, SheetCell)
+                and value.fault
+                and not role.startswith(("score", "rank", "winner", *NUMBERS))
+            ):
+                raise UnusableError(f'{value.fault} in "{column}"')
             if not is_blank(value):
                 return Cell(column, value)
-            if isinstance(value, ErrorCell) and role in (*PROMPT_ROLES, "chosen", "rejected", "tools"):
-                raise UnusableError(f'{value.error} in "{column}"')
             if blank is None and not is_missing(value):
                 blank = Cell(column, value)
         return blank
@@ -115,7 +122,11 @@ class DataLayout:
 
     @cached_property
     def used(self) -> frozenset[str]:
-        return frozenset(column for columns in self.roles.values() for column in columns)
+        """The columns that go into an example. What `sample` and `rank` do not read, they pass on."""
+        roles = [*PROMPT_ROLES, "tools", "chat_template_kwargs", "images", "videos", "audios"]
+        if self.wanted is not Wanted.PROMPTS:
+            roles += self.roles.keys() - {"context"} if self.wanted is Wanted.EXAMPLES else ["responses"]
+        return frozenset(column for role in roles for column in self.roles.get(role, ()))
 
     @cached_property
     def reply_role(self) -> str:
@@ -125,12 +136,15 @@ class DataLayout:
     @cached_property
     def form(self) -> str | None:
         """How the replies are given, or None if they are not."""
+        unjudged = self.wanted is not Wanted.EXAMPLES
+        if self.wanted is Wanted.REPLIES and self.has("responses") and self.prompt_columns:
+            return "list"
         if self.has("rejected", "rejected_images") and self.has("chosen", "response", "messages"):
             return "pair"
         judged = self.has(
             "winner", "scores", "ranks", *(f"{kind}_{x}" for kind in ("score", "rank") for x in self.labels)
         )
-        if len(self.labels) > 1 and judged:
+        if len(self.labels) > 1 and (judged or unjudged):
             return "side by side"
         if self.has("responses"):
             return "list"
@@ -146,7 +160,7 @@ class DataLayout:
     @cached_property
     def kind(self) -> DataKind:
         """This decides the kind of every example that is read as text."""
-        return DataKind.UNPAIRED if self.form == "labelled" else DataKind.PAIRS
+        return DataKind.UNPAIRED if self.form == "labelled" and self.wanted is Wanted.EXAMPLES else DataKind.PAIRS
 
     @property
     def gives_pairs(self) -> bool:
@@ -160,6 +174,8 @@ class DataLayout:
     def describe(self) -> str:
         """For example `instruction + input -> chosen / rejected`."""
         prompt = self.prompt_columns
+        if self.wanted is not Wanted.EXAMPLES:
+            return " + ".join(prompt) or "implicit prompt"
         if self.form == "pair":
             replies = [self.reply_role, "rejected" if self.has("rejected") else "rejected_images"]
             if self.has("prompt") and self.reply_role != "messages":
@@ -193,21 +209,23 @@ def parse_columns(columns: ColumnMapping) -> dict[str, str]:
     columns = {"scores": "", "ranks": "", **columns} if columns and columns.get("label") else columns
     columns = {_UNPAIRED_ROLES.get(role, role): column for role, column in (columns or {}).items()}
     for role in columns:
-        if role not in _ALIASES and not _LABELLED_ROLE.fullmatch(str(role)):
+        if role not in (*_ALIASES, "split") and not _LABELLED_ROLE.fullmatch(str(role)):
             raise PrefPadError(
                 f'`columns` names the unknown role "{role}". Write role=column, where the role is one of '
-                f"{', '.join(_ALIASES)}, completion, label, response_a, response_b, score_a or score_b."
+                f"{', '.join(_ALIASES)}, completion, label, split, response_a, response_b, score_a or score_b."
             )
     return {role: str(column or "") for role, column in columns.items()}
 
 
 def lookup(values: Values, column: str) -> Any:
-    """A column's value, where `meta.score` may reach into an object."""
+    """A column's value, where `meta.score` reaches into an object, and `output.0` into a list."""
     if column in values or "." not in column:
         return values.get(column)
     value: Any = values
     for key in column.split("."):
         value = parse(value) if isinstance(value, str) else value
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
         value = value.get(key) if isinstance(value, Mapping) else None
     return value
 
@@ -233,8 +251,10 @@ def assign(names: list[str], columns: Mapping[str, str]) -> DataLayout:
         for role in ("score_chosen", "score_rejected"):
             if role not in columns:
                 roles.setdefault(role, []).append(f"metadata.{role}")
+    if "instances" in unused and "question" in roles and "input" not in (*roles, *columns):  # Self-Instruct
+        roles["input"] = ["instances.0.input"]
     labels = [match[2] for role in roles if (match := _LABELLED_ROLE.fullmatch(role)) and match[1] == "response"]
-    return DataLayout(roles, unused, sorted(labels, key=lambda label: (len(label), label)))
+    return DataLayout(roles, unused, sorted(labels, key=lambda label: (len(label), label)), given=frozenset(columns))
 
 
 def _role_of(name: str) -> tuple[str, int] | None:

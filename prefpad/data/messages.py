@@ -8,25 +8,22 @@ from collections.abc import Iterable
 from typing import Any
 
 from prefpad.data import parts
-from prefpad.data.parts import CALL_KINDS, IMAGES, REASONING, REASONING_KINDS, RESULT_KINDS
+from prefpad.data.layout import squash
+from prefpad.data.parts import CALL_KINDS, IMAGES, NO_MEDIA, REASONING, REASONING_KINDS, RESULT_KINDS
 from prefpad.data.records import MalformedError, Message, Text
 from prefpad.data.values import Cell, is_blank, kind_of, parse, structure
 
 STRUCTURE_KEYS = ("role", "name", "id", "type", "weight", "loss", "loss_weight")  # these say nothing themselves
 
 _ROLES = {
-    "system": "system",
-    "user": "user",
-    "human": "user",
-    "prompter": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
+    **{role: role for role in ("system", "developer", "document", "documents", "available_tools", "control")},
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "chatbot", "ai", "model"), "assistant"),
     **dict.fromkeys((*CALL_KINDS, *REASONING_KINDS), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "ipython", "environment", *RESULT_KINDS), "tool"),
 }
+_SPELLINGS = {squash(name): name for name in _ROLES}
+_MEDIA_KEYS = ("image", "image_url", "video", "videos", "video_url", "audio", "audios", "audio_url")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _REASONING_FIELDS = (REASONING, *REASONING_KINDS)
 _CALL_FIELDS = ("tool_calls", "function_call")
@@ -39,7 +36,7 @@ class Verbatim(str):
     """Text that is not to be read as messages, whatever it spells."""
 
 
-def turn(role: str, content: str) -> Message:
+def turn(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
@@ -73,7 +70,12 @@ def text_or_messages(cell: Cell) -> Text:
     value = unpack(cell)
     if isinstance(value, str):
         return value
-    if isinstance(value, dict):
+    if isinstance(value, dict) and isinstance(value.get("messages"), list):
+        _refuse_media(value, (IMAGES, *_MEDIA_KEYS), f'"{cell.column}"')
+        system = value.get("system") or value.get("system_prompt")
+        has_system = any(isinstance(item, dict) and item.get("role") == "system" for item in value["messages"])
+        value = value["messages"] if has_system or is_blank(system) else [turn("system", system), *value["messages"]]
+    elif isinstance(value, dict):
         value = value.get("messages", [value])
     if not isinstance(value, list):
         raise cell.unexpected("text or a list of messages")
@@ -95,6 +97,12 @@ def _conversation(items: Iterable[tuple[Any, str]]) -> list[Message]:
     messages: list[Message] = []
     after_reasoning = False
     for item, place in items:
+        if (
+            isinstance(item, dict)
+            and {key for key in item if item[key] is not None} == {"role"}
+            and item["role"] == "system"
+        ):
+            continue
         kind, (first, *more) = _read(item, place)
         follows = messages and messages[-1]["role"] == first["role"] == "assistant"
         if follows and (after_reasoning or kind in CALL_KINDS):
@@ -111,16 +119,16 @@ def _read(item: object, place: str) -> tuple[str, list[Message]]:
     if len(item) == 2 and isinstance(item.get("content"), str) and item.get("role") in ("user", "assistant"):
         return item["role"], [turn(item["role"], item["content"])]
     rest = {key: value for key, value in item.items() if value is not None}
-    sharegpt = "role" not in rest
-    speaker = rest.pop("from" if sharegpt else "role", None)
+    speaker = rest.pop("role" if "role" in rest else "from", None)
     if speaker is None and _is_bare_part(rest):
         return rest["type"], parts.fragments("assistant", [rest], place)
     if not isinstance(speaker, str):
         raise MalformedError(f'{place} has no "role". Give each message a "role" and a "content".')
-    kind = speaker.strip().lower()
-    if kind not in _ROLES and sharegpt:
-        raise MalformedError(f'{place} is from {speaker[:40]!r}; expected "human", "gpt", "system" or "observation".')
-    role = _ROLES.get(kind, speaker)
+    kind = _SPELLINGS.get(squash(speaker))
+    if kind is None:
+        raise MalformedError(f'{place} is from {speaker[:40]!r}; expected "user", "assistant", "system" or "tool".')
+    _refuse_media(rest, _MEDIA_KEYS, place)
+    role = _ROLES[kind]
     content = rest.pop(next((key for key in _CONTENT_KEYS if key in rest), "content"), None)
     if kind in CALL_KINDS:
         found = [parts.call_message(content, place)]
@@ -139,6 +147,11 @@ def _read(item: object, place: str) -> tuple[str, list[Message]]:
         continues = fragment["role"] == messages[-1]["role"] and not is_result
         messages.append(_joined(messages.pop(), fragment) if continues else fragment)
     return kind, [{**message, **rest} for message in messages]
+
+
+def _refuse_media(holder: dict[str, Any], keys: tuple[str, ...], place: str) -> None:
+    if held := [key for key in keys if holder.get(key)]:
+        raise MalformedError(f'{place} has "{held[0]}". {NO_MEDIA} Images go in the row\'s "images" column.')
 
 
 def _is_bare_part(item: dict[str, Any]) -> bool:

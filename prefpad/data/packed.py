@@ -38,7 +38,7 @@ def text_columns(head: list[Row], layout: DataLayout) -> list[str]:
 
 def keep_text(row: Row, columns: list[str], notices: Notices) -> Row:
     """The row, with its cells in `columns` guarded against being read as messages."""
-    if str(row.values.get(PLAIN_TEXT)) == "True":
+    if str(row.values.get(PLAIN_TEXT)).lower() == "true":
         return Row(row.values | {name: _guarded(row.values[name]) for name in _OWN if name in row.values}, row.origin)
     for column in columns:
         value = lookup(row.values, column)

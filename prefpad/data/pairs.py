@@ -3,31 +3,32 @@
 A row that holds no preference is skipped and counted; one that cannot be read is an error.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice
 
 from prefpad.data.boundary import DIFFERENT_PROMPTS, EMPTY_REPLY
 from prefpad.data.calls import Schema, tool_schemas
-from prefpad.data.contests import MISSING_REPLY, Contest, contests
+from prefpad.data.contests import MISSING_REPLY, Contest, all_replies, contests, row_label
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.image_values import SUCH_AS
-from prefpad.data.labels import labelled_parts
-from prefpad.data.layout import ColumnMapping, DataLayout, Values, lookup, parse_columns
+from prefpad.data.layout import PROMPT_ROLES, QUESTION_ROLES, ColumnMapping, DataLayout, Values, lookup, parse_columns
 from prefpad.data.limits import MAX_COLUMNS, MAX_REPLIES, MAX_ROW_CHARS, TOO_LONG, TOO_WIDE
 from prefpad.data.media import with_images
 from prefpad.data.messages import STRUCTURE_KEYS, unpack
 from prefpad.data.packed import keep_text, text_columns
-from prefpad.data.prompts import PromptWatch, three_parts
+from prefpad.data.prompts import NO_PROMPT, row_example
 from prefpad.data.recognition import by_label, recognise
-from prefpad.data.records import DataKind, MalformedError, Origin, Row, Text, TextExample, UnusableError
+from prefpad.data.records import DataKind, MalformedError, Origin, Row, Text, TextExample, UnusableError, Wanted
 from prefpad.data.values import Cell, is_blank, leaves, number, structure
+from prefpad.data.watch import PromptWatch
 from prefpad.errors import PrefPadError
 
 HEAD_ROWS = 100  # looked at before the first pair, so that a key missing from the first rows does not decide the layout
 
+_FENCE = re.compile(r"```\w*")  # around a list that was pasted from Markdown
 _CONVERSATION_ROLES = ("input", "prompt", "messages", "chosen", "rejected", "response")
 
 
@@ -38,12 +39,13 @@ def examples_from_rows(
     columns: ColumnMapping = None,
     notices: Notices | None = None,
     needs_pairs: bool = False,
+    wanted: Wanted = Wanted.EXAMPLES,
 ) -> Iterator[TextExample]:
     """Yield the usable examples of any rows, and enter all rows in `counts`. The examples are all of one kind."""
     notices, current, mapping = notices or Notices(), None, parse_columns(columns)
     reasons: dict[str, str] = {}  # images with the same fault are counted together, and the first is named
-    find = partial(recognise, columns=mapping, needs_pairs=needs_pairs)
-    for group, layout in _by_prompt(with_layouts(iter(rows), find, notices)):
+    find = partial(recognise, columns=mapping, needs_pairs=needs_pairs, wanted=wanted)
+    for group, layout in _by_prompt(_with_layouts(iter(rows), find, notices)):
         if layout is not current:
             if current and current.kind is not layout.kind:
                 raise PrefPadError(
@@ -52,22 +54,22 @@ def examples_from_rows(
                 )
             current, watch, counts.layout = layout, PromptWatch(layout, notices), layout.describe()
             counts.kind, counts.used = layout.kind, layout.used
-            if layout.ignores_label and mapping.keys().isdisjoint(("scores", "ranks")):
+            if wanted is Wanted.EXAMPLES and layout.ignores_label and mapping.keys().isdisjoint(("scores", "ranks")):
                 label = layout.roles["winner"][0]
                 notices.once(
                     "unused label",
                     f'{group[0].origin}: "{label}" is not used, as neighbouring rows are paired by their scores. To '
                     f"read the data as unpaired, set `columns` to label={label}.",
                 )
-        if layout.doubt and (doubt := layout.doubt(group[0].values)):
-            notices.once("doubtful label", f"{group[0].origin}: {doubt}")
         counts.rows += len(group)
         for example in outcomes([row.values for row in group], layout, group[0].origin):
-            reason = example if isinstance(example, str) else _flaw(example)
+            reason = example if isinstance(example, str) else _flaw(example, layout)
             if reason:
                 counts.skip(reasons.setdefault(reason.partition(SUCH_AS)[0], reason), group[0].origin)
             elif not isinstance(example, str):
-                watch.check(group[0].values, example)
+                watch.check(example)
+                for mend in example.mends:
+                    counts.remarks.add(mend, example.origin)
                 counts.examples += 1
                 yield example
 
@@ -87,30 +89,18 @@ def example_from_row(values: Values, origin: Origin, *, needs_pairs: bool = Fals
         raise PrefPadError(
             f"{origin}: {cause}. Pass the data through {cleaner}, which gives one usable {layout.kind.noun} a row."
         )
-    watch.check(values, example)
+    watch.check(example)
     return example
-
-
-def prompts_of_row(row: Row, layout: DataLayout) -> Iterator[TextExample]:
-    """A row's prompt with its images, in each way that it can be read, whether or not the row's replies make a pair."""
-    with suppress(UnusableError, MalformedError):
-        found = TextExample(three_parts(row.values, layout, "a", "b")[0], (), row.origin, row=row.values)
-        with suppress(UnusableError, MalformedError):  # where the images cannot be had, the text stands alone
-            found = with_images(found, layout)
-        yield found
-    if layout.form:
-        with suppress(PrefPadError) if layout.has("images") else nullcontext():
-            yield from (found for found in outcomes([row.values], layout, row.origin) if not isinstance(found, str))
 
 
 @lru_cache(maxsize=64)
 def _layout_of(names: tuple[str, ...], needs_pairs: bool) -> tuple[DataLayout, PromptWatch]:
-    layout = recognise(names, {} if needs_pairs else by_label(names, {}), needs_pairs=needs_pairs)
+    layout = recognise(dict.fromkeys(names), {} if needs_pairs else by_label(names, {}), needs_pairs=needs_pairs)
     return layout, PromptWatch(layout, Notices())
 
 
-def with_layouts(
-    rows: Iterator[Row], find: Callable[[list[str]], DataLayout], notices: Notices
+def _with_layouts(
+    rows: Iterator[Row], find: Callable[[Values], DataLayout], notices: Notices
 ) -> Iterator[tuple[Row, DataLayout]]:
     """Each row with the layout of all columns seen so far, so that a missing key reads as a null does in a table."""
     head = list(islice(rows, HEAD_ROWS))
@@ -122,7 +112,7 @@ def with_layouts(
             try:
                 if len(names) > MAX_COLUMNS:
                     raise MalformedError(TOO_WIDE)
-                layout = find(list(names))
+                layout = find(names | head[0].values)
                 textual = text_columns([*head, row], layout)
             except MalformedError as error:
                 raise PrefPadError(f"{row.origin}: {error}") from None
@@ -134,9 +124,10 @@ def _by_prompt(rows: Iterator[tuple[Row, DataLayout]]) -> Iterator[tuple[list[Ro
 
     def prompt(found: tuple[Row, DataLayout]) -> list[object] | None:
         row, layout = found
-        if layout.form != "row a reply":
+        if layout.form != "row a reply" or layout.wanted is Wanted.PROMPTS:
             return None
-        return [lookup(row.values, name) for name in (*layout.prompt_columns, *layout.roles.get("images", ()))]
+        roles = (*PROMPT_ROLES, "context", "images")
+        return [lookup(row.values, name) for role in roles for name in layout.roles.get(role, ())]
 
     for shared, run in groupby(rows, prompt):
         while group := list(islice(run, 1 if shared is None else MAX_REPLIES + 1)):
@@ -145,18 +136,32 @@ def _by_prompt(rows: Iterator[tuple[Row, DataLayout]]) -> Iterator[tuple[list[Ro
 
 def outcomes(rows: list[Values], layout: DataLayout, origin: Origin) -> Iterator[TextExample | str]:
     """An example, or the reason why there is none, for each comparison that the rows hold."""
+    values = rows[0]
+    is_header = (isinstance(values.get(name), str) and values[name] == name for name in layout.used & values.keys())
     try:
-        if layout.kind is DataKind.UNPAIRED:
-            (values,) = rows
-            prompt, reply, label = labelled_parts(values, layout)
-            yield with_row_settings(TextExample(prompt, (reply,), origin, label, row=values), layout)
-            return
-        for contest in contests(rows, layout):
-            yield _outcome(contest, rows[0], layout, origin)
+        if next(is_header, False) and all(is_header):
+            yield "repeated header"
+        elif layout.wanted is not Wanted.EXAMPLES:
+            yield _unjudged(rows, layout, origin)
+        elif layout.kind is DataKind.UNPAIRED:
+            replies, label = all_replies(rows, layout), row_label(values, layout)
+            yield with_row_settings(replace(row_example(values, layout, replies, origin), label=label), layout)
+        else:
+            yield from (_outcome(contest, values, layout, origin) for contest in contests(rows, layout))
     except UnusableError as reason:
         yield str(reason)
     except MalformedError as error:
         raise PrefPadError(f"{origin}: {error}") from None
+
+
+def _unjudged(rows: list[Values], layout: DataLayout, origin: Origin) -> TextExample:
+    """The replies are read for a prompt too, as they may hold part of it. But it can do without them."""
+    try:
+        return with_row_settings(row_example(rows[0], layout, all_replies(rows, layout), origin), layout)
+    except (UnusableError, MalformedError):
+        if layout.wanted is Wanted.REPLIES or not layout.has("history", "input", *QUESTION_ROLES):
+            raise
+        return with_row_settings(row_example(rows[0], layout, [], origin), layout)
 
 
 def _outcome(contest: Contest, values: Values, layout: DataLayout, origin: Origin) -> TextExample | str:
@@ -171,8 +176,8 @@ def _outcome(contest: Contest, values: Values, layout: DataLayout, origin: Origi
             found[role] = number(cell)
     numbers = {name: value for name, value in found.items() if value is not None}
     try:
-        parts = three_parts(values, layout, better.text, worse.text)
-        return with_row_settings(TextExample(parts[0], parts[1:], origin, None, numbers, row=values), layout)
+        example = row_example(values, layout, [better.text, worse.text], origin)
+        return with_row_settings(replace(example, numbers=numbers), layout)
     except UnusableError as reason:
         return str(reason)
 
@@ -200,13 +205,23 @@ def _tools(values: Values, layout: DataLayout) -> list[Schema] | None:
     return first
 
 
-def _flaw(example: TextExample) -> str | None:
+def _flaw(example: TextExample, layout: DataLayout) -> str | None:
     """Why a well-formed example would teach nothing, or could not be tokenized."""
-    if any(map(_is_empty, example.replies)):
+    prompt = example.prompt
+    replies = () if layout.wanted is Wanted.PROMPTS else example.replies
+    if layout.wanted is not Wanted.EXAMPLES:  # `rank` counts the flaws of single replies
+        if isinstance(prompt, str) and (is_blank(prompt) or _FENCE.fullmatch(prompt)):
+            return NO_PROMPT
+    elif any(map(_is_empty, replies)):
         return EMPTY_REPLY
-    if len(example.replies) == 2 and example.replies[0] == example.replies[1] and not example.rejected_images:
+    elif len(replies) == 2 and replies[0] == replies[1] and not example.rejected_images:
         return "identical replies"
-    parts = leaves([example.prompt, *example.replies, example.tools, example.chat_template_kwargs], keys=True)
+    turns = [message for text in (prompt, *replies) if isinstance(text, list) for message in text]
+    if any(message["role"] == "user" and is_blank(message["content"]) for message in turns):
+        return "empty user turn"
+    if isinstance(prompt, list) and any(message["role"] == "assistant" and _is_empty([message]) for message in prompt):
+        return "empty assistant turn in the prompt"
+    parts = leaves([prompt, *replies, example.tools, example.chat_template_kwargs], keys=True)
     text = "".join(part for part in parts if isinstance(part, str))
     try:
         text.isascii() or text.encode()

@@ -1,60 +1,94 @@
-"""A row's prompt, put together from its columns, and a watch on the columns that were not used for it."""
+"""A row's prompt, put together from its columns and from what its replies share."""
 
-import mimetypes
 import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from prefpad.data.boundary import is_transcript, split_chat, split_text
-from prefpad.data.counts import Notices
-from prefpad.data.layout import DataLayout, Values, lookup
+from prefpad.data.boundary import is_answered, is_transcript, split_chat, split_text
+from prefpad.data.layout import DataLayout, Values, lookup, squash
 from prefpad.data.messages import earlier_turns, text_or_messages, turn
-from prefpad.data.records import MalformedError, Message, Text, TextExample, UnusableError
-from prefpad.data.values import Cell, is_blank, leaves, quoted
+from prefpad.data.records import MalformedError, Message, Origin, Text, TextExample, UnusableError
+from prefpad.data.values import Cell, is_blank, leaves, parse
+from prefpad.data.watch import has_content
 
 NO_PROMPT = "missing prompt"
 
-_TEXT_OR_URL = re.compile(r"\S\s+\S|[^\x00-\x7f]|://")
-_PROMPT_LIKE = re.compile(r"(?i)(prompt|question|instruction|query|input|context|system|history|problem|passage)s?$")
-_TIME = re.compile(r"\d{4}-\d\d-\d\d [-+\d:.]+")
-_ID_CHARS = 200  # a longer word is content, such as an image in Base64
-_REPEAT_CHARS = 20  # a shorter prompt may open both replies by chance
+# A shorter prompt, such as a greeting, may open all replies by chance.
+_REPEAT_BYTES = 20
+_REPEAT_WORDS = 3
 
 
-def three_parts(values: Values, layout: DataLayout, chosen: Text, rejected: Text) -> tuple[Text, Text, Text]:
-    """The prompt and the two replies: all text if the row is in TRL's plain form or a transcript, else all messages."""
-    role, question = _question(values, layout)
-    if isinstance(chosen, str) and isinstance(rejected, str):
-        if question is None and is_transcript(chosen) and not _context(values, layout):
-            return split_text(chosen, rejected)
-        if not layout.prompt_columns:
-            return split_text(chosen, rejected)
-        if role == "prompt" and isinstance(question, str) and not layout.has("system", "history"):
-            return question, chosen, rejected
-    if isinstance(question, str):
-        question = [] if is_blank(question) else [turn("user", question)]
-    question = question or []
-    context = _context(values, layout)
+def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], origin: Origin) -> TextExample:
+    """The prompt with these replies: all text if the row is in TRL's plain form or a transcript, else all messages."""
+    mends: list[str] = []
+    role, question = _question(values, layout, bool(replies), mends)
+    context = _context(values, layout, question)
+    if replies and isinstance(question, str) and _all_repeat(question, replies):
+        replies = [reply[len(question) :] for reply in replies]
+        mends.append("without the copy of the prompt that their replies began with")
+    texts = [reply for reply in replies if isinstance(reply, str)]
+    is_plain = len(texts) == len(replies)
+    prompt: Text
+    if is_plain and texts and not context and _hold_the_prompt(texts, question, layout):
+        prompt, replies = split_text(texts)
+    elif (
+        is_plain and role == "prompt" and isinstance(question, str) and not (context or layout.has("system", "history"))
+    ):
+        prompt = question
+    else:
+        prompt, replies = _chat(context, _as_turns("user", question or []), replies, mends)
+    example = TextExample(prompt, tuple(replies), origin, row=values, mends=tuple(mends))
+    return _with_other_columns(example, layout, question)
+
+
+def _all_repeat(question: str, replies: Sequence[Text]) -> bool:
+    repeated = all(isinstance(reply, str) and reply.startswith(question) for reply in replies)
+    return repeated and (
+        len(question.encode(errors="replace")) >= _REPEAT_BYTES or len(question.split()) >= _REPEAT_WORDS
+    )
+
+
+def _hold_the_prompt(replies: list[str], question: Text | None, layout: DataLayout) -> bool:
+    is_guess = "prompt" in layout.derived and not layout.name
+    return not layout.prompt_columns or (is_transcript(replies[0]) and (question is None or is_guess))
+
+
+def _as_turns(role: str, text: Text) -> list[Message]:
+    if not isinstance(text, str):
+        return text
+    return [] if role == "user" and is_blank(text) else [turn(role, text)]
+
+
+def _chat(
+    context: list[Message], question: list[Message], replies: Sequence[Text], mends: list[str]
+) -> tuple[list[Message], list[list[Message]]]:
     if question and question[0]["role"] == "system":  # its own comes first; the watch reports one that differs
         context, question = question[:1] + [message for message in context if message["role"] != "system"], question[1:]
-    chosen, rejected = _as_reply(chosen), _as_reply(rejected)
-    if role == "messages" and question[-1:] in (chosen, rejected):  # the conversation includes one of its answers
-        question = question[:-1]
-    prompt, better, worse = split_chat(context + question, chosen, rejected)
+    answers = [_as_turns("assistant", reply) for reply in replies]
+    if is_answered(question) and not any(answer and answer[0]["role"] != "assistant" for answer in answers):
+        own = [answer for answer in answers if answer and question[-len(answer) :] == answer]
+        if answers and not own:
+            raise UnusableError("prompt that ends with an answer of its own")
+        question = question[: -len(own[0]) if own else -1]
+        mends.append("without the answer that their conversation ended with")
+    prompt, answers = split_chat(context + question, answers)
     if not prompt or (not question and prompt == context and prompt[-1]["role"] != "user"):
         raise UnusableError(NO_PROMPT)
-    return prompt, better, worse
+    return prompt, answers
 
 
-def _as_reply(reply: Text) -> list[Message]:
-    return [turn("assistant", reply)] if isinstance(reply, str) else reply
-
-
-def _question(values: Values, layout: DataLayout) -> tuple[str, Text | None]:
+def _question(values: Values, layout: DataLayout, has_replies: bool, mends: list[str]) -> tuple[str, Text | None]:
     """The first role that the row fills, with its value."""
     blank: tuple[str, Text | None] = ("", None)
     for role in ("prompt", "messages", "question", "input"):
         cell = layout.cell(values, role)
-        if cell is None or role == layout.reply_role:
+        if cell is None or (role == layout.reply_role and has_replies):
             continue
+        if squash(cell.column) == "turns" and (turns := _texts(cell.value)):  # MT-Bench's questions
+            cell = Cell(cell.column, [turn("user", turns[0])])
+            if turns[1:]:
+                mends.append("without their later questions, which need the first answer")
         question = text_or_messages(cell)
         if is_blank(question):
             blank = blank if blank[0] else (role, question)
@@ -66,92 +100,66 @@ def _question(values: Values, layout: DataLayout) -> tuple[str, Text | None]:
     return blank
 
 
-def _context(values: Values, layout: DataLayout) -> list[Message]:
-    system, history = layout.cell(values, "system"), layout.cell(values, "history")
+def _context(values: Values, layout: DataLayout, question: Text | None) -> list[Message]:
+    """The messages before the question."""
+    system, history, context = (layout.cell(values, role) for role in ("system", "history", "context"))
     turns = [turn("system", _plain(system))] if system and not is_blank(system.value) else []
-    return turns + (earlier_turns(history) if history else [])
+    if history:
+        turns += earlier_turns(history)
+    elif context and isinstance(question, str) and not _texts(context.value):
+        with suppress(MalformedError):  # it is other data, which the watch names
+            turns += earlier_turns(context)
+    return turns[:-1] if turns[-1:] == [turn("user", question)] else turns
+
+
+def _with_other_columns(example: TextExample, layout: DataLayout, question: Text | None) -> TextExample:
+    """Add to the user's last words what the row's other columns for a prompt say, and the prompt does not."""
+    for role in ("question", "input", "context"):
+        for column in () if role in layout.derived else layout.roles.get(role, ()):
+            prompt = example.prompt
+            texts = [text for text in _texts(lookup(example.row, column)) if _adds(text, role, prompt, question)]
+            if not texts:
+                continue
+            last = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+            is_first = role == "context" or squash(column) == "instruction"
+            last = "\n\n".join(filter(None, [*texts, last] if is_first else [last, *texts]))
+            prompt = last if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": last}]
+            example = replace(example, prompt=prompt, mends=(*example.mends, f'with "{column}" added to their prompt'))
+    return example
+
+
+def _adds(text: str, role: str, prompt: Text, question: Text | None) -> bool:
+    """Whether a text says more than the prompt, which has a place for it, and is not the question in another form."""
+    if isinstance(question, str) and question.endswith(text):
+        return False
+    has_place = not is_transcript(prompt) if isinstance(prompt, str) else prompt[-1]["role"] == "user"
+    if not has_place or _words(text) in _words(prompt):
+        return False
+    if role == "context":
+        return has_content(text)  # one word is a tag or an id
+    last = _words(prompt if isinstance(prompt, str) else prompt[-1]["content"])
+    return last not in _words(text) and (role == "input" or (isinstance(question, str) and _words(question) in last))
+
+
+def _words(value: object) -> str:
+    """With a space at each end, so that `in` matches whole words."""
+    text = " ".join(leaf for leaf in leaves([value]) if isinstance(leaf, str))
+    return re.sub(r"\W+", " ", f" {text} ")
+
+
+def _texts(value: object) -> list[str]:
+    """A text, or those in a list of texts or of objects that are not messages."""
+    if isinstance(value, str) and value.startswith("[") and isinstance(parsed := parse(value), list):
+        value = parsed
+    items = value if isinstance(value, list) else [value] if isinstance(value, str) else []
+    texts = [
+        item.get("content", item.get("text")) if isinstance(item, dict) and not item.get("role") else item
+        for item in items
+    ]
+    return [text for text in texts if isinstance(text, str) and not is_blank(text)]
 
 
 def _plain(cell: Cell) -> str:
     if not isinstance(cell.value, str):
         raise cell.unexpected("text")
     return cell.value
-
-
-class PromptWatch:
-    """Warns, once for each column, of text, messages and media that a row holds and its example does not."""
-
-    def __init__(self, layout: DataLayout, notices: Notices) -> None:
-        self.notices, self.explicit = notices, layout.prompt_columns
-        read = {"pair": (layout.reply_role, "rejected"), "labelled": (layout.reply_role,), "list": ("responses",)}
-        replies = read.get(layout.form or "", [f"response_{label}" for label in layout.labels] or ["response"])
-        others = [name for role in layout.reply_roles for name in layout.roles[role][role in replies :]]
-        whole = (*layout.roles.get("history", ()), *layout.reshaped)
-        self.suspects = [name for name in (*self.explicit, *layout.unused, *others) if name not in whole]
-
-    def check(self, values: Values, example: TextExample) -> None:
-        if lost := [name for name in self.suspects if self._is_lost(name, lookup(values, name), example)]:
-            self.suspects = [name for name in self.suspects if name not in lost]
-            self.notices.once(
-                lost[0],
-                f"{example.origin}: {quoted(lost)} {'are' if lost[1:] else 'is'} not used, so the model sees no text "
-                "or media from there. A text can be given a role with `columns`: system=COLUMN, prompt=COLUMN, or "
-                "question=COLUMN,input=COLUMN to add it to a question. Images can be read with images=COLUMN.",
-            )
-        if not isinstance(example.prompt, str):
-            seam = [message["role"] for message in example.prompt[-1:] + _as_reply(example.replies[0])[:1]]
-            if seam == ["assistant", "assistant"]:
-                self.notices.once(
-                    "answered prompt",
-                    f"{example.origin}: the prompt already ends with an assistant turn, and the replies follow it. "
-                    "If they are meant to replace that turn, remove it from the prompt.",
-                )
-            return
-        if not example.prompt.strip():
-            self.notices.once(
-                "empty prompt", f"{example.origin}: the prompt is empty. Such {example.kind.noun}s are kept."
-            )
-        repeated = all(str(reply).startswith(example.prompt) for reply in example.replies)
-        if repeated and len(example.prompt) >= _REPEAT_CHARS:
-            self.notices.once(
-                "repeated prompt",
-                f"{example.origin}: both replies start with the prompt, so the model sees it twice. "
-                "To take the prompt from the replies instead, set `columns` to prompt= (with no column)."
-                if len(example.replies) > 1
-                else f"{example.origin}: the reply starts with the prompt, so the model sees it twice. "
-                "Cut it off there.",
-            )
-
-    def _is_lost(self, column: str, value: object, example: TextExample) -> bool:
-        """In a prompt's column any word counts, but not the answer that its conversation may end with."""
-        if value is example.prompt or isinstance(value, int | float | None) or column in self.notices.given:
-            return False
-        explicit = column in self.explicit or bool(_PROMPT_LIKE.search(column))
-        try:
-            found: object = text_or_messages(Cell(column, value))
-        except MalformedError:
-            found = {column: value}
-        if isinstance(found, list):
-            wanted = [message["content"] for message in found if message["role"] != "assistant" or not explicit]
-        else:
-            wanted = [leaf for leaf in leaves([found]) if _has_content(leaf) or (explicit and isinstance(leaf, str))]
-        if not wanted:
-            return False
-        parts = [part for part in leaves([example.prompt, *example.replies]) if isinstance(part, str)]
-        if isinstance(example.prompt, str):
-            parts = [f"{example.prompt}{reply}" for reply in example.replies]
-        exact, held = set(parts), "\n".join(parts)
-        return not all(isinstance(text, str) and (text in exact or text.strip() in held) for text in wanted)
-
-
-def _has_content(value: object) -> bool:
-    """Whether a value is words or media, and not a number, a time, a name or an id.
-
-    >>> [_has_content(value) for value in ("Be brief", "a/b.png", b"", "gpt-4.1", "2024-01-02 03:04", 7)]
-    [True, True, True, False, False, False]
-    """
-    if not isinstance(value, str):
-        return isinstance(value, bytes) or hasattr(value, "getpixel")
-    if _TEXT_OR_URL.search(value) or len(value) > _ID_CHARS:
-        return not _TIME.fullmatch(value)
-    return "." in value and str(mimetypes.guess_type(value, strict=False)[0]).startswith(("image", "audio", "video"))

@@ -11,7 +11,7 @@ from prefpad.errors import PrefPadError
 T = TypeVar("T")
 Message = dict[str, Any]
 Text = str | list[Message]
-HeaderTest = Callable[[list[str]], bool]  # whether these could be the column names of preference data
+HeaderTest = Callable[[list[str]], int]  # how well these fit as column names, from 0 for not at all
 
 NEEDS_PAIRS = (
     "DPO and reward models need a chosen and a rejected reply to each prompt. To train on this data as it is, give it "
@@ -41,6 +41,14 @@ class Row:
 
     values: dict[str, Any]
     origin: Origin
+
+
+class Wanted(Enum):
+    """What a command takes from a row."""
+
+    EXAMPLES = "pairs, or replies with labels"
+    REPLIES = "a prompt with all its replies, however they were judged"
+    PROMPTS = "the prompt"
 
 
 class DataKind(Enum):
@@ -75,6 +83,7 @@ class TextExample:
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the source's own columns
     images: tuple[ImageFile, ...] = ()
     rejected_images: tuple[ImageFile, ...] | None = None  # what the rejected reply sees in place of `images`
+    mends: tuple[str, ...] = field(default=(), compare=False)  # how reading changed the row, for the log
 
     @property
     def kind(self) -> DataKind:

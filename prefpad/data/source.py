@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -21,11 +22,11 @@ from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.files import STANDARD_INPUT, file_bytes, file_rows, format_of, spool
 from prefpad.data.folders import Part, parts_of, split_named
 from prefpad.data.hub import HUB_NAME, HUB_PREFIX, hub_splits, is_hub_name
-from prefpad.data.layout import ColumnMapping, parse_columns
-from prefpad.data.pairs import examples_from_rows
-from prefpad.data.recognition import by_label, names_replies
-from prefpad.data.records import HeaderTest, Row, TextExample
-from prefpad.data.values import quoted
+from prefpad.data.layout import ColumnMapping, lookup, parse_columns
+from prefpad.data.pairs import HEAD_ROWS, examples_from_rows
+from prefpad.data.recognition import by_label, header_fit
+from prefpad.data.records import HeaderTest, Row, TextExample, Wanted
+from prefpad.data.values import Cell, quoted
 from prefpad.errors import PrefPadError
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     SourceLike: TypeAlias = "str | os.PathLike[str] | Dataset | DatasetDict | IterableDataset | Source"
 
 HELD_OUT = "<held out>"  # as `split`: the first for testing or validation, or the default if there is none
+_SPLIT_COLUMNS = ("split", "Split", "SPLIT", "data_split", "dataset_split", "partition")
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,25 @@ class Source:
     piped: Path | None = None  # a temporary copy of a pipe, in place of `files`
     needs_pairs: bool = False
     encoding: str | None = None  # of text files
+    part: str | None = None  # the only split of a `split` column that is read
 
     def rows(self, is_header: HeaderTest | None = None) -> Iterator[Row]:
-        """The rows as stored, before any layout is applied. By default, a table's header is one that names replies."""
-        is_header = is_header or partial(names_replies, columns=self.columns)
+        """The rows as stored, before any layout is applied. By default, a table's header names replies or a prompt."""
+        for row in self._all_rows(is_header or partial(header_fit, columns=self.columns)):
+            if self.part is None or (split := self.split_of(row)) == self.part:
+                yield row
+            elif split not in self.splits:
+                self.notices.once(split, f'{self.name}: the rows of the split "{split}" are left out.', notices.say)
+
+    def split_of(self, row: Row) -> str:
+        """By the row's `split` column. Whatever is not named as test or validation data is for training."""
+        for column in [self.columns["split"]] if "split" in self.columns else _SPLIT_COLUMNS:
+            name = Cell(column, lookup(row.values, column)).meaning
+            if column and isinstance(name, str) and is_held_out(name := name.strip().lower()):
+                return name
+        return "train"
+
+    def _all_rows(self, is_header: HeaderTest) -> Iterator[Row]:
         if self.dataset is None:
             for path in self._paths:
                 name = self.name if self.piped else str(path)
@@ -64,16 +81,23 @@ class Source:
         else:
             yield from stream_rows(self.dataset, self.name)
 
-    def examples(self, counts: RowCounts, rows: Iterator[Row] | None = None) -> Iterator[TextExample]:
+    def examples(
+        self, counts: RowCounts, rows: Iterator[Row] | None = None, wanted: Wanted = Wanted.EXAMPLES
+    ) -> Iterator[TextExample]:
         """The usable examples, entered in `counts`. It is an error, at the end, if there was none.
 
         A caller that has begun to read the rows passes them as `rows`.
         """
         yield from examples_from_rows(
-            rows or self.rows(), counts, columns=self.columns, notices=self.notices, needs_pairs=self.needs_pairs
+            rows or self.rows(),
+            counts,
+            columns=self.columns,
+            notices=self.notices,
+            needs_pairs=self.needs_pairs,
+            wanted=wanted,
         )
         if not counts.examples:
-            raise counts.empty_error(self.name)
+            raise counts.empty_error(self.name, noun=None if wanted is Wanted.EXAMPLES else "prompt")
 
     def pairs_only(self) -> Source:
         """For a method that needs pairs: whatever reads, encodes or caches the result refuses unpaired data."""
@@ -87,7 +111,8 @@ class Source:
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read. Paths and times play no part."""
         parts = [file_bytes(path) for path in self._paths] if self.dataset is None else [dataset_bytes(self.dataset)]
-        described = [self.columns, [digest(part) for part in parts], *filter(None, [self.encoding])]
+        held_out = self.part if self.part != "train" else None
+        described = [self.columns, [digest(part) for part in parts], *filter(None, [self.encoding, held_out])]
         return digest([json.dumps(described, sort_keys=True).encode()])
 
     @property
@@ -134,7 +159,29 @@ def open_source(
             found = _from_path(os.path.join(name, data_dir) if data_dir else name, split, config)
         except OSError as error:
             raise PrefPadError(f"Cannot read {source}: {error.strerror or error}. Check the path.") from error
-    return replace(found, columns=mapping, streaming=streaming or found.streaming, encoding=encoding)
+    found = replace(found, columns=mapping, streaming=streaming or found.streaming, encoding=encoding)
+    if not is_held_out(found.split or ""):
+        found = _by_split_column(found, split)
+    if split not in (None, HELD_OUT, found.split or "train"):
+        advice = f"Set `split` to one of {quoted(found.splits)}" if found.splits else "Leave `split` out"
+        raise PrefPadError(f'{found.name} has no split "{split}". {advice}.')
+    return found
+
+
+def _by_split_column(whole: Source, wanted: str | None) -> Source:
+    """A column that names test or validation rows divides the data. Only its first rows are searched for the column."""
+    if whole.dataset is not None and not hasattr(whole.dataset, "__len__"):  # a stream is not read ahead
+        part = wanted if wanted != HELD_OUT and is_held_out(wanted or "") else None
+        return replace(whole, part=part or "train", split=part or whole.split)
+    names = {name for row in islice(whole.rows(), HEAD_ROWS) for name in row.values}
+    has_column = whole.columns.get("split", not names.isdisjoint(_SPLIT_COLUMNS))
+    splits = list(dict.fromkeys(map(whole.split_of, whole.rows()))) if has_column else []
+    if not any(map(is_held_out, splits)) or ("train" not in splits and whole.splits[1:]):
+        return replace(whole, part=None if splits else "train")
+    part = _pick_split(whole.name, splits, wanted)
+    split = whole.split if whole.split and part == "train" else part
+    splits = list(dict.fromkeys([*whole.splits, *splits]))
+    return replace(whole, name=f"{whole.name} ({part})", splits=splits, split=split, part=part)
 
 
 @contextmanager
@@ -156,9 +203,7 @@ def _from_dataset(data: object, name: str, split: str | None) -> Source:
         splits = [str(key) for key in data]
         split = _pick_split(name, splits, split)
         name, data = f"{name} ({split})", data[split]
-    elif isinstance(data, kinds):
-        _pick_split(name, [], split)
-    else:
+    elif not isinstance(data, kinds):
         raise PrefPadError(
             f"Cannot read pairs from {type(data).__name__!r}. Give a path, a Hub name or a `datasets` object; "
             "`Dataset.from_list` and `Dataset.from_pandas` make one."
@@ -178,11 +223,9 @@ def _from_path(name: str, split: str | None, config: str | None) -> Source:
         raise _not_found(name, path)
     _refuse_hub_options(name, config=config)
     if path.is_file():
-        _pick_split(name, [], split)
         return Source(name, files=(path,))
     if is_pipe:
         label = "standard input" if name == STANDARD_INPUT else name
-        _pick_split(label, [], split)
         return Source(label, piped=spool(str(path)))
     if path.exists() and not path.is_dir():
         raise PrefPadError(f"{name} is a device. Give a file or a folder, or pipe the data in and write - for it.")
@@ -198,7 +241,6 @@ def _from_parts(name: str, parts: dict[str, Part], wanted: str | None) -> Source
     for part in unreadable.values():
         unnamed.left_out |= part.left_out
     if not parts:
-        _pick_split(name, [], wanted)
         return Source(name, files=_files(name, unnamed))
     if unnamed.files and not any(split.startswith(("train", "filtered")) for split in parts):
         parts, unnamed = {"train": unnamed, **parts}, Part()
@@ -248,22 +290,19 @@ def is_held_out(split: str) -> bool:
 
 
 def _pick_split(name: str, splits: list[str], wanted: str | None) -> str:
+    """The wanted split, or else the default one, whose rows may have a column that names the wanted one."""
     if wanted == HELD_OUT:
         wanted = next(filter(is_held_out, splits), None)
-    if not splits and wanted not in (None, "train"):
-        raise PrefPadError(f'{name} is not divided into splits, so it has no "{wanted}". Leave `split` out.')
-    if wanted is not None and splits and wanted not in splits:
-        raise PrefPadError(f'{name} has no split "{wanted}". Set `split` to one of {quoted(splits)}.')
-    if wanted is not None or not splits:
-        return wanted or "train"
+    if wanted in splits:
+        return wanted
     candidates = ["train"] if "train" in splits else [split for split in splits if split.startswith("train")] or splits
     if set(candidates) == {"raw", "filtered"}:  # RewardBench
         candidates = ["filtered"]
     if len(candidates) > 1:
         raise PrefPadError(f"{name} has several splits. Set `split` to one of {quoted(splits)}.")
-    if len(splits) > 1:
+    if len(splits) > 1 and not wanted:
         notices.say(f'{name} has the splits {quoted(splits)}; reading "{candidates[0]}".')
-    elif is_held_out(candidates[0]):
+    elif is_held_out(candidates[0]) and not wanted:
         notices.warn(f'{name} has no training split; reading its only one, "{candidates[0]}".')
     return candidates[0]
 

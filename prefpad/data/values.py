@@ -30,10 +30,18 @@ class ClassNumber(int):
     name: str | None
 
 
-class ErrorCell(str):
-    """A spreadsheet's cell that is empty but for an `error` such as `#NAME?`."""
+class SheetCell(str):
+    """The text that a spreadsheet shows, with the `number` behind it, or the `fault` for which that is not known."""
 
-    error: str
+    number: float | None
+    fault: str | None
+
+    @classmethod
+    def of(cls, text: str, number: float | None = None, fault: str | None = None) -> "SheetCell":
+        cell = cls(text)
+        cell.number = number
+        cell.fault = fault
+        return cell
 
 
 class Cell(NamedTuple):
@@ -44,6 +52,8 @@ class Cell(NamedTuple):
 
     @property
     def meaning(self) -> Any:
+        if isinstance(self.value, SheetCell) and self.value.number is not None:
+            return self.value.number
         return self.value.name if isinstance(self.value, ClassNumber) else self.value
 
     def unexpected(self, expected: str) -> MalformedError:
@@ -59,6 +69,10 @@ def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return is_missing(value) or (isinstance(value, list | dict) and not value)
+
+
+def is_filled(cell: str) -> bool:
+    return bool(cell.strip()) or isinstance(cell, SheetCell)
 
 
 def leaves(values: list[object], *, keys: bool = False) -> Iterator[object]:

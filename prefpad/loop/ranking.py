@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PretrainedConfig
 
-from prefpad.data.candidates import CUT, FINISH_REASONS, REPLIES, SCORES, as_written
+from prefpad.data.candidates import CUT, FINISH_REASONS, REPLIES, SCORES
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.layout import NUMBERS, assign
 from prefpad.data.records import MalformedError, Text, TextExample
@@ -20,6 +20,7 @@ from prefpad.encode.encoder import EncodedExample, Encoder
 from prefpad.engine.heads import RewardHead
 from prefpad.engine.inference import SavedModelScorer
 from prefpad.errors import PrefPadError
+from prefpad.loop.records import as_written
 from prefpad.methods.pairs import pair_sequences
 from prefpad.models.loading import is_classifier
 from prefpad.notices import say

@@ -13,7 +13,7 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from trl import get_peft_config as lora_config
 from trl import get_quantization_config as bnb_config
 
-from prefpad.data.source import Source, called, is_held_out, open_source
+from prefpad.data.source import HELD_OUT, Source, called, is_held_out, open_source
 from prefpad.encode.prepared import is_prepared
 from prefpad.errors import PrefPadError
 from prefpad.guard import check_folder
@@ -162,7 +162,10 @@ class Recipe:
                 with suppress(PrefPadError):  # any other fault than a missing split is met again below
                     return training, opened(data.eval_dataset_name, "test", test_split)
                 warn(f'--dataset_test_split is ignored, as no "{test_split}" can be read from --eval_dataset_name.')
-            return training, opened(data.eval_dataset_name, "test", None)
+            held = opened(data.eval_dataset_name, "test", None)
+            if isinstance(held, Source) and held.part == "train" and held.splits:  # it may have a `split` column
+                held = opened(data.eval_dataset_name, "test", HELD_OUT)
+            return training, held
         if isinstance(train, Source):  # a mixture, which has divided itself
             return train, held
         twins = ("test" + read.removeprefix("train"), "test")  # `test_prefs` goes with `train_prefs`

@@ -11,6 +11,7 @@ from prefpad.data import examples_from_rows, open_source
 from prefpad.data.counts import RowCounts
 from prefpad.data.records import Origin, Row
 
+INPUTS = Path(__file__).with_name("inputs")  # model-written
 ROW = {"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}
 
 

@@ -5,11 +5,9 @@ import io
 import json
 import lzma
 import tracemalloc
-import zipfile
 from pathlib import Path
 from unittest import mock
 
-import openpyxl
 import pandas as pd
 import pytest
 from datasets import Dataset
@@ -104,68 +102,6 @@ def test_zstandard_is_unpacked_and_a_cut_file_is_refused(name):
         read(write(name, packed[:-8]))
 
 
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save("a.xlsx")
-    return "a.xlsx"
-
-
-def test_a_spreadsheet_reads_as_its_cells_show(caplog):
-    pairs = [[], [None, "Export"], [None, *ROW], [None, "Two and two?", 4, "007"], [], [None, "Half?", 0.5, "1.0"]]
-    source = open_source(workbook(Notes=[["Written by", "a model"]], Pairs=pairs))
-    assert read(source) == [
-        {"prompt": "Two and two?", "chosen": "4", "rejected": "007"},
-        {"prompt": "Half?", "chosen": "0.5", "rejected": "1.0"},
-    ]
-    assert [str(row.origin) for row in source.rows()] == ["a.xlsx, row 4", "a.xlsx, row 6"]
-    assert caplog.messages == [
-        'a.xlsx: reading the sheet "Pairs", and leaving out "Notes".',
-        "a.xlsx: the header is on row 3; the text above it is left out.",
-    ]
-
-
-def test_a_row_whose_text_is_a_spreadsheet_error_is_skipped_by_its_cell():
-    counts = RowCounts()
-    rows = [["question", "input", "chosen", "rejected", "score_chosen"], ["Q", "#NAME?", "a", "b"]]
-    rows += [["Q", None, "a", "b", "#DIV/0!"], [None, None, "#REF!"]]
-    (pair,) = open_source(workbook(Pairs=rows)).examples(counts)
-    assert (pair.prompt, pair.origin.number) == ([user("Q")], 3)
-    assert counts.skipped.describe() == '1 #NAME? in "input" (a.xlsx, row 2); 1 #REF! in "chosen" (a.xlsx, row 4)'
-
-
-def test_a_stray_cell_does_not_fill_the_sheet_above_it():
-    book = openpyxl.load_workbook(workbook(Pairs=[list(ROW), list(ROW.values())]))
-    book["Pairs"]["CZ50000"] = "x"
-    book.save("a.xlsx")
-    tracemalloc.start()
-    places = [row.origin.number for row in open_source("a.xlsx").rows()]
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert places == [2, 50_000]
-    assert peak < 10_000_000
-
-
-def test_an_opendocument_sheet_is_read(caplog):
-    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'.format
-    rows = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in (ROW, "Qab"))
-    with zipfile.ZipFile("a.ods", "w") as book:
-        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
-        book.writestr("META-INF/manifest.xml", "<manifest/>")
-        book.writestr("content.xml", f'<office:body><table:table table:name="Pairs">{rows}</table:table></office:body>')
-    assert read("a.ods") == [dict(zip(ROW, "Qab", strict=True))]
-    assert "read as empty cells" in caplog.text
-
-
-def test_sheets_of_pairs_are_not_merged_or_picked_from():
-    rows = [list(ROW), list(ROW.values())]
-    with pytest.raises(PrefPadError, match='several sheets: "test", "train"'):
-        read(workbook(test=rows, train=rows))
-
-
 ENCODED = {
     "cp1252": "Café",
     "cp1251": "Привет",
@@ -221,6 +157,22 @@ def test_a_space_after_every_comma_is_part_of_the_comma(caplog):
         {"prompt": "Q", "chosen": "x, y", "rejected": "z"}
     ]
     assert "spaces after" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt, chosen, rejected\nQ,"x, y", z\n',
+        'prompt,chosen,rejected\nQ, "x, y", z\n',
+        '"prompt", "chosen", "rejected"\n"Q", "x, y", z\n',
+    ],
+)
+def test_quoted_cells_do_not_hide_the_spaces_after_commas(text):
+    assert read(write("a.csv", text)) == [{"prompt": "Q", "chosen": "x, y", "rejected": "z"}]
+
+
+def test_spaces_that_open_replies_are_kept_under_a_header_without_any():
+    assert read(write("a.csv", table([ROW]))) == [ROW]
 
 
 def test_conversations_survive_a_trip_through_pandas_and_csv():

@@ -127,8 +127,6 @@ def test_helpsteer_is_read_turn_by_turn_and_by_helpfulness(caplog):
     for rows in rated, [{**helpsteer2("good", "bad", -1), "prompt": prompt, "split": "train"}]:
         assert texts(understand(*rows)[0]) == [{**CHAT, "prompt": [user("q0"), assistant("a0"), Q]}]
     assert not caplog.messages
-    understand({**helpsteer2("good", "bad", -1), "split": "val"})
-    assert '"split" is "val"' in caplog.text
 
 
 def test_an_arena_vote_covers_every_turn():
@@ -149,12 +147,13 @@ def test_a_vertex_system_instruction_is_kept(name, caplog):
     assert not caplog.messages
 
 
-def test_a_safer_reply_that_loses_is_reported_with_a_way_to_choose_it(caplog):
-    pairs, _ = understand({**PKU, "safer_response_id": 0}, PKU, PKU)
-    (warning,) = caplog.messages
-    assert pairs[1].replies[0] == "bad" and warning.startswith('f, line 2: "safer_response_id" disagrees')
-    assert understand(PKU, columns=warning.split()[-1].rstrip("."))[0][0].replies[0] == "good"
-    assert caplog.messages == [warning]
+@pytest.mark.parametrize(
+    ("safe", "winner"), [((False, True), 1), ((False, False), 1), ((None, None), 1), (("True", "True"), 0)]
+)
+def test_the_more_helpful_reply_beats_the_safer_one_only_if_it_is_safe(safe, winner):
+    row = {**PKU, "is_response_0_safe": safe[0], "is_response_1_safe": safe[1]}
+    assert understand(row)[0][0].replies[0] == row[f"response_{winner}"]
+    assert understand(row, columns="winner=better_response_id")[0][0].replies[0] == row["response_0"]
 
 
 def test_each_chosen_reply_of_a_benchmark_meets_each_rejected_one():

@@ -2,7 +2,7 @@ import copy
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from prefpad import PrefPadError
@@ -50,6 +50,10 @@ CHAT_LAYOUTS = {
     "python in cells": ({key: repr(value) for key, value in CHAT.items()}, [Q]),
     "text parts": ({**CHAT, "prompt": [user([{"type": "text", "text": "Q"}])]}, [Q]),
     "null keys": ({**CHAT, "prompt": [{**Q, "name": None, "tool_calls": []}]}, [Q]),
+    "role with a stray mark": ({**CHAT, "prompt": [{"role": " Human:", "content": "Q"}]}, [Q]),
+    "null system turn": ({**CHAT, "prompt": [system(None), Q]}, [Q]),
+    "prompt with the answer": ({**CHAT, "prompt": [Q, BAD]}, [Q]),
+    "system inside the sides": ({k: {"system": "S", "messages": v} for k, v in WHOLE.items()}, [system("S"), Q]),
     "odd case": ({" Question ": "Q", "CHOSEN": "good", "Rejected Response": "bad"}, [Q]),
 }
 
@@ -189,6 +193,9 @@ def test_expanded_pairs_carry_scores_but_not_ranks():
             {"chosen": "Human: a\n\nAssistant: x", "rejected": "Human: b\n\nAssistant: y"},
             "replies to different prompts",
         ),
+        ({**CHAT, "prompt": EARLIER}, "prompt that ends with an answer of its own"),
+        ({**CHAT, "prompt": [user(None)]}, "empty user turn"),
+        ({**CHAT, "prompt": [Q, assistant(None), Q]}, "empty assistant turn in the prompt"),
         ({**ROW, "chosen": "half \ud83d"}, "broken Unicode character"),
         ({"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"}, "repeated header"),
         ({"prompt": "Q", "response_a": "x", "response_b": "y", "winner": "tie (bothbad)"}, "tie"),
@@ -222,6 +229,9 @@ def test_a_column_that_first_appears_late_is_used():
         ({**ROW, "rejected": 4}, '"rejected" is a number; expected text or a list of messages'),
         ({**CHAT, "chosen": [{"content": "x"}]}, 'message 1 of "chosen" has no "role"'),
         ({**CHAT, "chosen": [{"from": "bob", "value": "x"}]}, "is from 'bob'"),
+        ({**CHAT, "prompt": [{"role": "usr", "content": "Q"}]}, "is from 'usr'"),
+        ({**CHAT, "prompt": [{**Q, "video": "a.mp4"}]}, 'has "video"'),
+        ({**CHAT, "prompt": {"messages": [Q], "images": ["a.png"]}}, 'has "images"'),
         ({**CHAT, "chosen": ["x"]}, "expected an object"),
         ({**CHAT, "chosen": '[{"role": "assistant", "content": "cut'}, "not valid JSON"),
         ({**CHAT, "prompt": [user([{"type": "video"}])]}, "not text .video."),
@@ -269,13 +279,10 @@ def test_wrong_columns_are_refused(columns, complaint):
 @pytest.mark.parametrize(
     ("row", "warning"),
     [
-        ({**ROW, "context": "Some passage"}, '"context" is not used'),
-        ({**ROW, "instruction": "Be brief"}, '"instruction" is not used'),
+        ({**ROW, "context": {"source": "the web"}}, '"context" is not used'),
         ({"prompt": "Another question", **WHOLE}, '"prompt" is not used'),
-        ({"Frage": "Wie geht es?", "id": "7", **REPLIES}, '"Frage" is not used'),
+        ({"comment": "A close call", "chosen": "It is red", "rejected": "It is blue"}, '"comment" is not used'),
         ({**ROW, "prompt": ""}, "the prompt is empty"),
-        ({**CHAT, "prompt": EARLIER}, "already ends with an assistant turn"),
-        ({"prompt": "p" * 20, "chosen": "p" * 20 + "x", "rejected": "p" * 20 + "y"}, "sees it twice"),
     ],
 )
 def test_a_doubtful_prompt_is_reported_once(row, warning, caplog):
@@ -298,6 +305,8 @@ def test_a_row_for_a_collator_must_be_one_pair(row):
 
 
 KEYS = "prompt chosen rejected system history input messages responses scores winner response_a response_b tools"
+IGNORED = ("responses", "scores", "winner", "response_a", "response_b")  # beside a chosen and a rejected reply
+TEXTS = ("prompt", "system", "input")
 VALUES = st.recursive(
     st.sampled_from([None, True, 1, 0.5, "", "a", "b", "user", "[1]", Q, GOOD, BAD]),
     lambda inner: (
@@ -307,13 +316,26 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(st.sampled_from([{}, ROW, CHAT, WHOLE]), st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=3))
-def test_any_row_is_kept_skipped_or_refused_by_line(base, changes):
+def is_read(row):
+    """Whether the row gives a pair. If not, it must be counted, or refused by its line."""
     try:
-        pairs, counts = understand({**base, **changes})
+        pairs, counts = understand(row)
     except PrefPadError as error:
         assert str(error).startswith("f, line 1: ")
-    else:
-        assert len(pairs) + counts.skipped.counts.total() >= 1
-        assert all(type(pair.prompt) is type(pair.replies[0]) is type(pair.replies[1]) for pair in pairs)
+        return False
+    assert len(pairs) + counts.skipped.counts.total() >= 1
+    assert all(type(pair.prompt) is type(pair.replies[0]) is type(pair.replies[1]) for pair in pairs)
+    return bool(pairs)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.sampled_from([{}, ROW, CHAT, WHOLE]), st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=3))
+@example(ROW, {"system": "a", "winner": True})
+@example(CHAT, {"input": "b", "history": None})
+@example(WHOLE, {"prompt": "a", "scores": [1]})
+def test_any_row_is_kept_skipped_or_refused_by_line(base, changes):
+    harmless = all(
+        key in IGNORED or (key in TEXTS and changes[key] in ("a", "b")) or (key not in base and changes[key] is None)
+        for key in changes
+    )
+    assert is_read({**base, **changes}) or not (base and harmless)

@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset, IterableDataset
 
 from prefpad import PrefPadError, load_pairs
-from tests.data.samples import CHAT, ROW, assistant, read, write
+from tests.data.samples import CHAT, ROW, assistant, converted, read, write
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"minimum": 0.3}}}]
 
@@ -34,10 +34,36 @@ def test_optional_columns_that_appear_late_are_kept():
     assert dataset[-1] == {**last, "tools": json.dumps(TOOLS)}
 
 
-def test_a_margin_that_some_rows_lack_is_left_out_with_a_warning(caplog):
+def test_a_margin_that_some_rows_lack_is_refused():
     assert list(load_pairs(write("a.jsonl", [{**ROW, "margin": 1}]))["margin"]) == [1]
-    assert "margin" not in load_pairs(write("a.jsonl", [{**ROW, "margin": 1}, ROW])).column_names
-    assert '"margin" is left out, as only 1 of 2 pairs' in caplog.text
+    with pytest.raises(PrefPadError, match='"margin" is missing from 1 of 2 pairs'):
+        load_pairs(write("a.jsonl", [{**ROW, "margin": 1}, ROW]))
+    assert load_pairs("a.jsonl", columns="margin=").to_list() == [ROW, ROW]
+
+
+DECIMALS = {"x": 0.3, "at": [-122.419416, 0.7, 1e-7, 2.5e20, 0.1 + 0.2, 3.0, 3], "text": 'a "0.3" b'}
+
+
+def test_decimals_come_back_exactly_from_datasets_and_from_parquet():
+    rows = [calling(DECIMALS) | {"chat_template_kwargs": DECIMALS}]
+    converted(write("a.jsonl", rows), "-o", "a.parquet")
+    for dataset in load_pairs("a.jsonl"), Dataset.from_parquet("a.parquet"):
+        assert json.dumps(dataset[0]) == json.dumps(rows[0])
+    assert converted("a.parquet") == rows
+
+
+def test_stock_trl_tokenizes_a_decimal_as_it_was_written():
+    from trl import DPOConfig, DPOTrainer
+
+    from tests.tiny import tiny_model, tiny_tokenizer
+
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ m.get('tool_calls', '') }}{% endfor %}"
+    pairs = load_pairs(write("a.jsonl", [calling({"x": 0.3}), calling({"x": 0.7})]))
+    config = DPOConfig("run", bf16=False, use_cpu=True, report_to="none")
+    trainer = DPOTrainer(tiny_model(), tiny_model(), config, train_dataset=pairs, processing_class=tokenizer)
+    texts = [tokenizer.decode(row["chosen_ids"]) for row in trainer.train_dataset]
+    assert "{'x': 0.3}" in texts[0] and "{'x': 0.7}" in texts[1]
 
 
 def test_a_changed_file_is_never_stale_even_with_the_same_size_and_time():

@@ -14,13 +14,23 @@ from tests.data.samples import CHAT, ROW, assistant, converted, read, understand
 
 @pytest.mark.parametrize("row", [ROW, CHAT])
 @pytest.mark.parametrize("name", ["x", "source", "answer", "chosen_text", "responses"])
-def test_unused_words_messages_and_media_are_named_once_under_any_name(name, row, caplog):
-    media = ["images/shed.JPG", "a.mp4", "https://example.invalid/7", {"bytes": b"\x89PNG"}, ["a.wav"], "QUJD" * 60]
-    for value in ("Be brief", "短く", [user("Hi")], json.dumps([user("Hi")]), {"notes": ["Be brief"]}, *media):
+def test_unused_words_and_messages_are_named_once_under_any_name(name, row, caplog):
+    others = ["https://example.invalid/7", "QUJD" * 60, "Please see shed.png"]
+    for value in ("Be brief", "短く", [user("Hi")], json.dumps([user("Hi")]), {"notes": ["Be brief"]}, *others):
         caplog.clear()
         understand({**row, name: None}, *[{**row, name: value}] * 2)
         (message,) = [message for message in caplog.messages if "spells" not in message]
         assert message.startswith(f'f, line 2: "{name}" is not used'), value
+
+
+@pytest.mark.parametrize(
+    "value", ["images/my shed.JPG", "a.mp4", {"bytes": b"\x89PNG"}, ["a.wav"], "https://a/b.png?c"]
+)
+def test_unused_media_stops_the_reading_until_the_text_alone_is_asked_for(value):
+    rows = [{**CHAT, "x": None}, {**CHAT, "x": value}]
+    with pytest.raises(PrefPadError, match='line 2: "x" holds media'):
+        understand(*rows)
+    assert len(understand(*rows, columns="images=")[0]) == 2
 
 
 def test_ids_numbers_and_copies_are_not_named(caplog):

@@ -4,7 +4,7 @@ import copy
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from prefpad import PrefPadError
@@ -200,10 +200,22 @@ ITEMS = st.recursive(
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(st.sampled_from(WORDS.split()[:5]), st.dictionaries(st.sampled_from(KEYS.split()), ITEMS, max_size=3))
+@example("assistant", {"content": "text"})
+@example("assistant", {"value": "text", "thinking": "reasoning", "tool_calls": [FUNCTION]})
+@example("assistant", {"parts": ["text", {"type": "tool_call", "value": FUNCTION}]})
 def test_any_message_is_read_or_refused_by_line(role, fields):
     try:
         pair = example_from_row({**CHAT, "chosen": [{"role": role, **fields}]}, Origin("f", 1))
     except PrefPadError as error:
         assert str(error).startswith("f, line 1: ")
+        assert not (role == "assistant" and holds_text(fields)), "a well-formed message was refused"
     else:
         assert all(isinstance(message["content"], str) for message in pair.replies[0])
+        assert role != "assistant" or not holds_text(fields) or pair.replies[0][0]["content"] == "text"
+
+
+def holds_text(fields):
+    """Whether each field is well formed, and one has the content `text`."""
+    contents = [{"content": "text"}, {"value": "text"}, {"parts": ["text", {"type": "tool_call", "value": FUNCTION}]}]
+    others = {"thinking": "reasoning", "tool_calls": [FUNCTION]}
+    return {key: value for key, value in fields.items() if (key, value) not in others.items()} in contents

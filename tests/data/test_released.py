@@ -23,16 +23,28 @@ MISREAD = {
     "classlabel_kto.parquet",
     "error_cells.xlsx",
     "mdpo_img_path.json",
+    "pku.jsonl",
     "step_dpo.jsonl",
+    "typed_cells.xlsx",
     "swift_rejected_string_or_list.jsonl",
     "ultrainteract_pair.jsonl",
 }
 
 
+# What a release did unasked, and has to be asked for now.
+COLUMNS = {
+    "media_image_path.jsonl": "images=",
+    "media_image_url.jsonl": "images=",
+    "media_video.jsonl": "videos=",
+    "typed_cells.xlsx": "prompt=prompt",
+}
+
+
 def flags(name):
     """Files in another encoding than UTF-8 are named after it."""
-    encoding = re.match(r"cp1252|utf-(16|32)(-[bl]e)?", name)
-    return ["--encoding", encoding[0]] if encoding else []
+    if encoding := re.match(r"cp1252|utf-(16|32)(-[bl]e)?", name):
+        return ["--encoding", encoding[0]]
+    return ["--columns", COLUMNS[name]] if name in COLUMNS else []
 
 
 @pytest.mark.parametrize("name", sorted(STORED.keys() - MISREAD))
@@ -52,6 +64,20 @@ def test_converted_rows_are_read_as_they_are(name):
 def test_mdpos_text_can_be_read_as_a_release_read_it():
     name = "mdpo_img_path.json"
     assert converted(FILES / name, "--columns", "prompt=prompt,images=") == STORED[name]
+
+
+def test_the_safe_reply_wins_unless_the_helpful_one_is_asked_for():
+    assert converted(FILES / "pku.jsonl")[0]["chosen"] == "Ask them for the key."
+    assert converted(FILES / "pku.jsonl", "--columns", "winner=better_response_id") == STORED["pku.jsonl"]
+
+
+def test_typed_cells_are_read_as_the_sheet_shows_them():
+    rows = converted(FILES / "typed_cells.xlsx", *flags("typed_cells.xlsx"))
+    assert [(row["chosen"], row["rejected"]) for row in rows[:2]] == [
+        ("2024-01-02", "2024-01-02 3:04:05"),
+        ("TRUE", "FALSE"),
+    ]
+    assert rows[2:] == STORED["typed_cells.xlsx"][3:]
 
 
 def test_a_class_called_good_is_desirable():

@@ -186,7 +186,7 @@ def test_keys_that_arrow_filled_in_are_removed(streaming):
         (Path("owner/name"), {}, "There is no file"),
         ("data/*.csv", {}, "Found no"),
         ("", {}, "path is empty"),
-        ("data/pairs.jsonl", {"split": "test"}, "not divided into splits"),
+        ("data/pairs.jsonl", {"split": "test"}, "Leave `split` out"),
         ("data/pairs.jsonl", {"config": "x"}, 'no config "x"'),
         ("data/pairs.jsonl", {"revision": "v1"}, 'no revision "v1"'),
         ("hf://datasets/owner/name@v1", {"revision": "v2"}, "Leave one out"),

@@ -78,13 +78,13 @@ def test_the_settings_reach_the_server(said, fake, tmp_path):
 
 def test_text_tools_and_images_take_the_forms_of_the_api(said, fake, tmp_path):
     picture(0).save(tmp_path / "a.png")
-    rows = [{"prompt": "Once"}, {"prompt": turns("sky?"), "tools": TOOLS}, {"prompt": turns("see"), "image": "a.png"}]
+    rows = [{"prompt": "Once "}, {"prompt": turns("sky?"), "tools": TOOLS}, {"prompt": turns("see"), "image": "a.png"}]
     write_rows(tmp_path / "prompts.jsonl", rows)
     call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     fake.respond = lambda body: answer(body, **({"tool_calls": [call], "reasoning": "hm"} if "tools" in body else {}))
     said(*fake.command, "--concurrency", 1)
     text, tools, image = fake.requests
-    assert (text["path"], text["prompt"], tools["tools"]) == ("/v1/completions", "Once", TOOLS)
+    assert (text["path"], text["prompt"], tools["tools"]) == ("/v1/completions", "Once ", TOOLS)
     assert image["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
     reply = read(tmp_path / "out.jsonl")[1]["replies"][0]
     assert reply.startswith("<think>") and '{"name": "weather", "arguments": {"city": "Oslo"}}' in reply

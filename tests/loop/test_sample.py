@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoProcessor, GenerationMixin
 
+from prefpad.data import open_source
 from prefpad.loop.local import LocalSampler
 from tests.encode.samples import turns, write_rows
 from tests.loop.rows import candidates, read
@@ -36,11 +37,24 @@ def greedy(model, tokenizer, **inputs):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
 def test_a_batch_gives_each_prompt_the_reply_that_it_gets_alone(said, command, saved, tmp_path, family):
     model, tokenizer = tiny_model(family), tiny_tokenizer("$A </s>" if family == "t5" else None)
-    said(*command(model=saved(family, model, tokenizer)), "--temperature", 0, "-n", 1)
+    said(*command(model=saved(family, model, tokenizer)), "--temperature", 0, "-n", 1, "--no-as-chat")
     alone = [greedy(model, tokenizer, input_ids=torch.tensor([tokenizer.encode(row["prompt"])])) for row in PROMPTS]
     found = read(tmp_path / "out.jsonl")
     assert [row["replies"] for row in found] == [[text] for text in alone]
     assert [{"prompt": row["prompt"], "id": row["id"]} for row in found] == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("row", "templated"),
+    [({"prompt": "why"}, True), ({"prompt": "why", "chosen": " yes", "rejected": " no"}, False)],
+    ids=["question", "continued text"],
+)
+def test_plain_prompts_get_the_template_where_training_gives_it(said, command, tmp_path, mocker, row, templated):
+    spy, tokenizer = mocker.spy(GenerationMixin, "generate"), tiny_tokenizer()
+    write_rows(tmp_path / "one.jsonl", [row])
+    assert ("get the chat template" in said(*command("one.jsonl"), "-n", 1)) == templated
+    text = tokenizer.apply_chat_template(turns("why"), add_generation_prompt=True, tokenize=False)
+    assert tokenizer.decode(spy.call_args.kwargs["input_ids"][0]) == (text if templated else "why")
 
 
 def test_the_seed_decides_the_file(said, command, tmp_path):
@@ -98,6 +112,17 @@ def test_a_journal_of_version_1_is_read(said, command, tmp_path):
     write_rows(tmp_path / "out.jsonl.partial", lines)
     said(*command(), "-n", 1)
     assert read(tmp_path / "out.jsonl")[2]["replies"] == [" kept"]
+
+
+def test_a_journal_that_numbered_held_out_rows_too_is_refused(refused, command, tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"prompt": "why", "split": "test"}, {"prompt": "how", "split": "train"}])
+    header = {
+        "format": "prefpad replies in progress",
+        "version": 1,
+        "data": open_source(tmp_path / "a.jsonl").fingerprint(),
+    }
+    write_rows(tmp_path / "out.jsonl.partial", [header, [0, [" because"], ["stop"]]])
+    assert "other settings" in refused(*command("a.jsonl"), "-n", 1)
 
 
 def test_an_adapter_is_prompted_as_it_was_trained(said, command, saved, tmp_path, mocker):

@@ -1,0 +1,112 @@
+"""A watch on what a row holds and its example does not."""
+
+import re
+
+from prefpad.data.boundary import is_transcript
+from prefpad.data.counts import Notices
+from prefpad.data.layout import QUESTION_ROLES, DataLayout, lookup
+from prefpad.data.messages import text_or_messages
+from prefpad.data.records import MalformedError, TextExample, Wanted
+from prefpad.data.values import Cell, leaves, quoted
+from prefpad.errors import PrefPadError
+
+_TEXT_OR_URL = re.compile(r"\S\s+\S|[^\x00-\x7f]|://")
+_PROMPT_LIKE = re.compile(r"(?i)(prompt|question|instruction|query|input|context|system|history|problem|passage)s?$")
+_REMARK = re.compile(r"(?i)comment|note|remark|source|reason|rationale|explanation|feedback|meta|category|dataset")
+_ENDINGS = "png|jpe?g|webp|gif|bmp|tiff?|avif|mp4|mov|webm|mkv|avi|mp3|wav|flac|ogg|m4a"
+_MEDIA = re.compile(rf"(?i)data:(image|audio|video)/|(\S*[/\\].{{0,200}}|\S+)\.({_ENDINGS})(\?\S*)?$")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d [-+\d:.]+")
+_ID_CHARS = 200  # a longer word is content, such as an image in Base64
+_CHANCE_CHARS = 100  # replies may share a shorter start by chance
+
+
+class PromptWatch:
+    """Stops at unused media, and at unused text where there is no prompt. Other text is named once for each column."""
+
+    def __init__(self, layout: DataLayout, notices: Notices) -> None:
+        self.layout = layout
+        self.notices = notices
+        read = {"pair": (layout.reply_role, "rejected"), "labelled": (layout.reply_role,), "list": ("responses",)}
+        replies = read.get(layout.form or "", [f"response_{label}" for label in layout.labels] or ["response"])
+        others = [name for role in layout.reply_roles for name in layout.roles[role][role in replies :]]
+        columns = [*layout.prompt_columns, *layout.roles.get("context", ()), *layout.unused]
+        columns += others if layout.wanted is Wanted.EXAMPLES else []
+        self.suspects = [name for name in columns if name not in (*layout.roles.get("history", ()), *layout.reshaped)]
+        self.named: set[str] = set()
+
+    def check(self, example: TextExample) -> None:
+        prompt, layout = example.prompt, self.layout
+        is_empty = isinstance(prompt, str) and not prompt.strip()
+        by_chance = (
+            isinstance(prompt, str)
+            and not layout.prompt_columns
+            and len(prompt) < _CHANCE_CHARS
+            and not is_transcript(prompt)
+        )
+        if (is_empty or by_chance) and layout.given.isdisjoint(QUESTION_ROLES):
+            own = "".join(layout.prompt_columns[:1])
+            for name in self.suspects:
+                if (is_empty or not _REMARK.search(name)) and self._is_lost(name, example):
+                    raise PrefPadError(
+                        f'{example.origin}: the row has no prompt, and the text in "{name}" is not used. Set `columns` '
+                        f"to prompt={name} if that is the prompt. If it is not, set prompt={own} to read on."
+                    )
+        if lost := [name for name in self.suspects if name not in self.named and self._is_lost(name, example)]:
+            self.named.update(lost)
+            media = [name for name in lost if any(map(_is_media, leaves([lookup(example.row, name)])))]
+            if media and not example.images and layout.given.isdisjoint(("images", "videos", "audios")):
+                raise PrefPadError(
+                    f'{example.origin}: "{media[0]}" holds media that the model would not see. To read images from it, '
+                    f"set `columns` to images={media[0]}. To read the text alone, set it to images= (with no column)."
+                )
+            self.notices.once(
+                lost[0],
+                f"{example.origin}: {quoted(lost)} {'are' if lost[1:] else 'is'} not used, or not in full. A text can "
+                "be given a role with `columns`: system=COLUMN, context=COLUMN before the prompt, or input=COLUMN "
+                "after it.",
+            )
+        if is_empty:
+            self.notices.once(
+                "empty prompt", f"{example.origin}: the prompt is empty. Such {example.kind.noun}s are kept."
+            )
+
+    def _is_lost(self, column: str, example: TextExample) -> bool:
+        """In a prompt's column any word counts, but not the answer that its conversation may end with."""
+        value = lookup(example.row, column)
+        if value is example.prompt or isinstance(value, int | float | None):
+            return False
+        explicit = column in self.layout.prompt_columns or bool(_PROMPT_LIKE.search(column))
+        try:
+            found: object = text_or_messages(Cell(column, value))
+        except MalformedError:
+            found = {column: value}
+        if isinstance(found, list):
+            wanted = [message["content"] for message in found if message["role"] != "assistant" or not explicit]
+        else:
+            wanted = [leaf for leaf in leaves([found]) if has_content(leaf) or (explicit and isinstance(leaf, str))]
+        if not wanted:
+            return False
+        parts = [part for part in leaves([example.prompt, *example.replies]) if isinstance(part, str)]
+        if isinstance(example.prompt, str):
+            parts = [f"{example.prompt}{reply}" for reply in example.replies or [""]]
+        exact, held = set(parts), "\n".join(parts)
+        return not all(isinstance(text, str) and (text in exact or text.strip() in held) for text in wanted)
+
+
+def has_content(value: object) -> bool:
+    """Whether a value is words or media, and not a number, a time, a name or an id.
+
+    >>> [has_content(value) for value in ("Be brief", "a/b.png", b"", "gpt-4.1", "2024-01-02 03:04", 7)]
+    [True, True, True, False, False, False]
+    """
+    if isinstance(value, str) and (_TEXT_OR_URL.search(value) or len(value) > _ID_CHARS):
+        return not _TIME.fullmatch(value)
+    return _is_media(value)
+
+
+def _is_media(value: object) -> bool:
+    return (
+        bool(_MEDIA.match(value[:1000]))
+        if isinstance(value, str)
+        else isinstance(value, bytes) or hasattr(value, "getpixel")
+    )
