@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -29,10 +30,14 @@ def column(found, name):
     return [record[f"{side}_{name}"] for record in found for side in SIDES]
 
 
-def alone(score, model):
+def alone(score, model, anew=False):
+    """With `anew`, each sequence gets a copy of the model that has never been called."""
     ids = lambda text: tiny_tokenizer()(text)["input_ids"]  # noqa: E731
     pieces = [(ids(row["prompt"]), ids(row[side] + "</s>")) for row in ROWS for side in SIDES]
-    values = [score(model, p, r) if score is logp_alone else score(model, p + r) for p, r in pieces]
+    models = [copy.deepcopy(model) if anew else model for _ in pieces]
+    values = [
+        score(m, p, r) if score is logp_alone else score(m, p + r) for m, (p, r) in zip(models, pieces, strict=True)
+    ]
     return pytest.approx([value.item() for value in values], rel=1e-5, abs=1e-5)
 
 
@@ -89,6 +94,18 @@ def test_a_reward_model_from_elsewhere_is_read_where_transformers_reads_it(
     model = tiny_model(family, "reward", pad_token_id=configured)
     found = records(prefpad("score", data, "--model", saved("reward", model, tiny_tokenizer(pad_token=pad)))[1])
     assert column(found, "reward") == alone(reward_alone, model)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_a_row_past_the_threshold_of_rope_does_not_rescale_the_others(prefpad, saved, data, kind):
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e4}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 20}
+    model = tiny_model(rope_parameters=rope, max_position_embeddings=20 if kind == "dynamic" else 40)
+    found = records(prefpad("score", data, "--model", saved("policy", model))[1])
+    lengths = [record["prompt_length"] + record["chosen_length"] for record in found]
+    assert min(lengths) < 20 < max(lengths)
+    assert column(found, "logp") == alone(logp_alone, model, anew=True)
 
 
 def test_scoring_splits_a_batch_that_runs_out_of_memory(prefpad, saved, data, mocker, notices):

@@ -10,6 +10,7 @@ from prefpad.encode.images import ImageEncoder
 from prefpad.encode.limits import vocabulary_size
 from prefpad.encode.saved import RunSettings
 from prefpad.encode.tokens import check_ids
+from prefpad.engine.check.support import rope_threshold
 from prefpad.engine.heads import Head, RewardHead, TokenHead
 from prefpad.engine.memory.plan import Limits
 from prefpad.engine.runner import Runner
@@ -23,7 +24,7 @@ from prefpad.models.placement import Placement
 from prefpad.models.processors import takes_images
 from prefpad.models.runs import load_run
 from prefpad.notices import say, warn
-from prefpad.packing.sequences import Sequences
+from prefpad.packing.sequences import Sequences, TokenSequence
 
 
 def head_of(name: str, adapter: str | None = None, *, trust_remote_code: bool = False) -> Head:
@@ -56,7 +57,7 @@ class SavedModelScorer:
         if not head.generates and may_know_segments(self.name, tokenizer):
             mark_segments(self.runner.scorer.base, tokenizer)
         self.images, self.features = images, FeatureCache()
-        self._ready = self._met_images = False
+        self._ready = self._met_images = self._met_long_rows = False
 
     def take_images(self) -> str | None:
         """Have the engine run the vision tower. Returns the reason if it cannot."""
@@ -103,13 +104,12 @@ class SavedModelScorer:
             self._ready = self._ready and reason is not None
             if reason:
                 say(f"{self.name} scores each sequence of a batch with images alone, which is slower: {reason}.")
-        plain = shown and scorer.tower is None
+        plain = (shown and scorer.tower is None) or any(map(self._rescales, sequences.rows))
         if not (self._ready or plain):
             self.prepare()
         with torch.no_grad(), as_reference(scorer.model) if without_adapter else nullcontext():
             if plain:
-                alone = (self.head.alone(scorer.model, row, self.device).values for row in sequences.rows)
-                rows = [values.cpu().double().numpy() for values in alone]
+                rows = list(map(self._alone, sequences.rows))
             else:
                 with self.runner.fast():
                     rows = list(score(self.runner, [sequences])[0].values.cpu().double().numpy())
@@ -118,6 +118,23 @@ class SavedModelScorer:
         if weights is not None:
             rows = [values * weight for values, weight in zip(rows, weights, strict=True)]
         return np.array([values.sum() for values in rows])
+
+    def _rescales(self, row: TokenSequence) -> bool:
+        """Whether dynamic or long RoPE rescales this row's positions, and so those of all others in its batch."""
+        threshold = rope_threshold(self.runner.scorer.config)
+        if threshold is None or len(row.ids) <= threshold:
+            return False
+        if not self._met_long_rows:
+            self._met_long_rows = True
+            say(f"{self.name} rescales positions past {threshold:,} tokens, so such a batch is scored row by row.")
+        return True
+
+    def _alone(self, row: TokenSequence) -> np.ndarray:
+        model = self.runner.scorer.model
+        values = self.head.alone(model, row, self.device).values
+        if self._rescales(row):  # dynamic RoPE keeps its longest length until a short call resets it
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=False)
+        return values.cpu().double().numpy()
 
     def readable(self, sequences: Sequences) -> Sequences:
         size = vocabulary_size(self.runner.scorer.base)
