@@ -210,13 +210,15 @@ class Encoder:
     @cached_property
     def _writer(self) -> ChatWriter:
         """Made for the first conversation, so that plain texts never run the template."""
-        return ChatWriter(self.renderer.tokenizer, templated=self.renderer.templated)
+        return ChatWriter(self.renderer.tokenizer, templated=self.renderer.templated, revision=self.settings.revision)
 
     @cached_property
     def _image_writer(self) -> ChatWriter:
         """A tokenizer may have a template of its own, which knows no images."""
         source = self.images.processor.chat_template if self.images else None
-        return ChatWriter(self.renderer.tokenizer, templated=self.renderer.templated, source=source)
+        return ChatWriter(
+            self.renderer.tokenizer, templated=self.renderer.templated, revision=self.settings.revision, source=source
+        )
 
     def _writer_of(self, example: TextExample) -> ChatWriter:
         return self._image_writer if example.images else self._writer

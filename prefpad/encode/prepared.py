@@ -18,8 +18,8 @@ from prefpad.encode.encoder import Encoder
 from prefpad.encode.fingerprint import digest
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.manifest import counts_from_json, counts_to_json, differences, recipe_of, stored_settings
-from prefpad.encode.settings import EncodeSettings
-from prefpad.encode.source import encode_source
+from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
+from prefpad.encode.source import encode_source, require_most_kept
 from prefpad.encode.table import (
     holds_images,
     ids_fingerprint,
@@ -200,6 +200,8 @@ def _build(folder: Path, source: Source, encoder: Encoder, recipe: dict[str, Any
     encoded = encode_source(source, encoder, counts)
     with store.writing(folder, KIND, VERSION) as (data, manifest):
         write_rows(data, map(to_row, tracked(encoded, f"Encoding {source.name}")))
+        if encoder.settings.revision != EARLIER_REVISION:
+            require_most_kept(counts, source.name)
         if source.files and source.fingerprint() != recipe["source"]:
             raise PrefPadError(f"{source.name} changed while it was being read. Start again once it is written.")
         manifest.update(recipe, source_name=source.name, origins=_names(source), decisions=sorted(encoder.decisions))

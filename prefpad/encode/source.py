@@ -7,15 +7,17 @@ import numpy as np
 
 from prefpad.data import Source
 from prefpad.data.counts import RowCounts
-from prefpad.data.records import Origin, Row
+from prefpad.data.records import Origin, Row, TextExample
 from prefpad.encode.backend import Tokenizer, id_limit, text_ids
+from prefpad.encode.chat.advice import LEAVES_OUT
 from prefpad.encode.encoder import EncodedExample, Encoder
-from prefpad.encode.settings import is_unicode
+from prefpad.encode.settings import EARLIER_REVISION, is_unicode
 from prefpad.encode.tokens import TokenExample, check_ids, from_token_row, kind_of_ids
 from prefpad.errors import PrefPadError
 
 _ROWS_COMPARED = 50
 _LETTERS_NEEDED = 4
+_SKIPS_IN_A_STREAM = 128  # fewer may be chance
 
 
 def encode_source(source: Source, encoder: Encoder, counts: RowCounts) -> Iterator[EncodedExample]:
@@ -29,12 +31,35 @@ def encode_source(source: Source, encoder: Encoder, counts: RowCounts) -> Iterat
         if source.needs_pairs:
             kind.require_pairs(source.name)
         yield from _tokenized(rows, encoder, counts)
+    elif source.streaming and encoder.settings.revision != EARLIER_REVISION:
+        yield from encoder.encode(_while_most_are_kept(source.examples(counts, rows), counts, source.name), counts)
+        require_most_kept(counts, source.name)
     else:
         yield from encoder.encode(source.examples(counts, rows), counts)
     if not counts.examples:
         raise counts.empty_error(source.name)
     if not counts.kept:
         raise counts.empty_error(source.name, "change `max_length` or the chat template")
+
+
+def require_most_kept(counts: RowCounts, name: str, *, at_least: int = 1) -> None:
+    """Stop if the chat template cannot hold most of the data. The few rows that are left would not stand for it."""
+    lost = {reason: count for reason, count in counts.skipped.counts.most_common() if LEAVES_OUT in reason}
+    skipped, seen = sum(lost.values()), counts.kept + counts.skipped.counts.total()
+    if skipped >= at_least and 2 * skipped > seen:
+        reason = next(iter(lost))
+        raise PrefPadError(
+            f"The chat template cannot hold {skipped} of the {seen} {counts.kind.noun}s read from {name}. At "
+            f"{counts.skipped.places[reason][0]}, {reason}. To train on the others alone, pass the data through "
+            "`prefpad convert --model`, which drops these."
+        )
+
+
+def _while_most_are_kept(examples: Iterator[TextExample], counts: RowCounts, name: str) -> Iterator[TextExample]:
+    """A stream may never end, so it is judged as it is read."""
+    for example in examples:
+        require_most_kept(counts, name, at_least=_SKIPS_IN_A_STREAM)
+        yield example
 
 
 def _tokenized(rows: Iterator[Row], encoder: Encoder, counts: RowCounts) -> Iterator[EncodedExample]:

@@ -114,6 +114,7 @@ class TrainerData:
             return False
         self.settings = replace(self.settings, as_chat=as_chat, framing=framing, revision=recorded.revision)
         self._decisions.clear()
+        self._split = None
         if self.images is not None:
             self.images.revision = recorded.revision
         return True

@@ -136,7 +136,9 @@ def test_a_moved_file_reuses_the_cache_and_is_named_as_it_is_now(file, tokenizer
 
 
 def test_the_readers_warnings_are_given_again_when_the_cache_is_reused(tmp_path, tokenizer, notices):
-    file = write_rows(tmp_path / "a.jsonl", [{"user_prompt_text": "Why is it so?", "chosen": "a", "rejected": "b"}])
+    file = write_rows(
+        tmp_path / "a.jsonl", [{"prompt": "Q", "user_prompt_text": "Why is it so?", "chosen": "a", "rejected": "b"}]
+    )
     prepare_cached(open_source(file), tokenizer, SETTINGS)
     first = notices()
     assert "user_prompt_text" in first

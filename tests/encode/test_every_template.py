@@ -1,4 +1,4 @@
-"""On every template that TRL ships, what a reply holds is scored or reported, and nothing else is scored.
+"""On every template that TRL ships, what a reply holds is scored or its pair is skipped, and nothing else is scored.
 
 Each piece of these pairs is a word of its own, which says what it is. So the decoded tokens show what became of it.
 """
@@ -12,7 +12,7 @@ import trl
 from trl.data_utils import common_prefix_length
 
 from prefpad.encode.encoder import Encoder
-from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from tests.encode.agents import answer, encode_rows, result, row, scored, tokenizer_for, user, whole
 from tests.encode.samples import turns
 
@@ -93,27 +93,46 @@ def writes_calls(tokenizer):
         return False
 
 
+def assert_is_not_held(case, values, reason, earlier):
+    """The `earlier` encoder keeps a pair with whatever the template makes of it, and so shows what would be missing."""
+    tokenizer = earlier.renderer.tokenizer
+    pairs, _ = encode_rows([values], earlier)
+    if pairs:
+        assert set(re.findall(r"without (.+?), which", reason)) == missing_pieces(pairs[0], values, tokenizer), case
+    else:
+        assert case in AGENTS and (not writes_calls(tokenizer) or case == "two calls"), (case, reason)
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_a_replys_pieces_are_scored_or_reported_and_no_others_are_scored(name):
+def test_a_replys_pieces_are_scored_or_skipped_and_no_others_are_scored(name):
     tokenizer = tokenizer_for(name)
     encoder = Encoder(tokenizer, EncodeSettings(max_length=None))
+    earlier = Encoder(tokenizer, EncodeSettings(max_length=None, revision=EARLIER_REVISION))
     for case, values in (CHATS | AGENTS).items():
         pairs, counts = encode_rows([values], encoder)
-        if not pairs:
+        if pairs:
+            assert not missing_pieces(pairs[0], values, tokenizer), case
+        else:
             (reason,) = counts.skipped.counts
-            assert case in AGENTS, reason
-            assert "refuses it" in reason or f'empty without tool calls, which the chat template "{name}"' in reason
-            assert not writes_calls(tokenizer) or case == "two calls", (case, reason)
-            continue
-        reported = {loss.removeprefix("without ").partition(", which")[0] for loss in counts.losses}
-        assert reported == missing_pieces(pairs[0], values, tokenizer), case
-        assert all(f'the chat template "{name}"' in loss for loss in counts.losses)
+            assert "refuses it" in reason or f'which the chat template "{name}" leaves out' in reason
+            assert_is_not_held(case, values, reason, earlier)
         if case == "plain":
             asked, answered = (rendered(values["prompt"] + more, tokenizer) for more in ([], values["chosen"]))
-            assert not counts.losses
             assert ("generation prompt" in counts.remarks.describe()) == (not answered.startswith(asked))
             (pair,), _ = encode_rows([values], encoder)  # a second pair of one shape takes the short cut
             for each in (pairs[0], pair):
                 assert [each.prompt.tolist(), each.replies[0].tolist(), each.replies[1].tolist()] == trls_ids(
                     values, tokenizer
                 )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_reply_that_closes_the_prompts_open_thought_continues_that_prompt(name):
+    tokenizer = tokenizer_for(name)
+    served = rendered(ASK, tokenizer)
+    closing = row(ASK, [answer("Think1\n</think>\n\nSay1")], [answer("Think2\n</think>\n\nSay2")])
+    pairs, _ = encode_rows([closing], tokenizer)
+    if served.rstrip().endswith("<think>"):
+        assert tokenizer.decode(pairs[0].prompt.tolist()) == served
+        assert re.match(r"Think1\s*</think>\s*Say1", scored(pairs[0], "chosen", tokenizer))
+    assert all(not missing_pieces(pair, closing, tokenizer) for pair in pairs)

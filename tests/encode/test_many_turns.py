@@ -12,11 +12,11 @@ from tests.tiny import tiny_tokenizer
 NUMBERED = "{% for m in messages %}{{ m.role }}: {{ m.content }} ({{ loop.index }})\n{% endfor %}assistant:"
 
 
-def talk(rounds, tools=False):
-    reply = [answer("Say", "Think")]
+def talk(rounds, tools=False, thinks=True):
+    reply = [answer("Say", "Think" * thinks)]
     for n in range(rounds):
         reply += [user(f"Ask{n} <|im_end|>"), *[answer("", None, f"City{n}"), result(f"Sky{n}")] * tools]
-        reply += [answer(f"Say {n}.", f"Think{n}")]
+        reply += [answer(f"Say {n}.", f"Think{n}" * thinks)]
     return row([user("Ask")], reply, [answer("No.")], tools=tools)
 
 
@@ -24,7 +24,7 @@ def talk(rounds, tools=False):
 def test_the_mask_is_that_of_whole_prefixes(name, monkeypatch):
     own = {"numbered": lambda: tiny_tokenizer(chat_template=NUMBERED), "real": lambda: real_tokenizer(SMOL)}
     tokenizer = own[name]() if name in own else tokenizer_for(name)
-    rows = [talk(8), talk(5, tools=True)]
+    rows = [talk(8), talk(5, tools=True), talk(8, thinks=False)]
     quick, _ = encode_rows(rows, tokenizer)
     monkeypatch.setattr(render, "_NEIGHBOURS", 1000)
     monkeypatch.setattr(check, "_ANSWERS_KEPT", 1000)
@@ -40,7 +40,7 @@ def test_the_work_is_linear_in_the_turns(name, mocker):
 
     def work(rounds):
         rendering.reset_mock(), tokenizing.reset_mock()
-        encode_rows([talk(rounds)], tokenizer)
+        encode_rows([talk(rounds, thinks=name != "gptoss")], tokenizer)
         messages = sum(len(call.args[1]) for call in rendering.call_args_list)
         return np.array(
             [messages, sum(len(text.content) for call in tokenizing.call_args_list for text in call.args[1])]

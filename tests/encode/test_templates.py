@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from prefpad import PrefPadCollator, PrefPadError
 from prefpad.data import open_source
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.prepared import open_prepared, prepare_cached, prepare_into
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
-from prefpad.errors import PrefPadWarning
 from tests.encode import samples
 from tests.encode.agents import answer, encode_rows, result, row, scored, tokenizer_for, user, whole
 from tests.encode.samples import TOOLS, chat, ids_of, plain, real_tokenizer, spelled, turns, write_rows
@@ -171,38 +169,22 @@ def test_turns_are_told_apart_though_their_words_are_the_templates_own():
 
 def test_lost_reasoning_is_noticed_though_the_answer_repeats_it():
     echo = row(ASK, [answer("Lima.", "Lima.")], [answer("Quito.")])
-    assert encode_rows([echo, echo], tokenizer_for("gemma4"))[1].remarks.counts.total() == 2
+    tokenizer = tokenizer_for("gemma3")
+    pairs, _ = encode_rows([echo, echo], tokenizer)
+    assert [scored(pair, "chosen", tokenizer).count("Lima.") for pair in pairs] == [2, 2]
 
 
 def test_text_that_a_template_cuts_is_noticed_after_pairs_that_came_through_whole():
     cut = chat("Hi", chosen="Write <|channel>this<channel|> there.")
     _, counts = encode_rows([chat("Hi"), cut, chat("Hi")], tokenizer_for("gemma4"))
-    assert counts.remarks.describe().startswith("1 without some of a reply's text, which")
-    assert counts.remarks.describe().endswith("(f, line 2)")
+    assert counts.skipped.describe().startswith("1 it would be without some of a reply's text, which")
+    assert counts.skipped.describe().endswith("(f, line 2)")
 
 
 def test_a_template_whose_work_cannot_be_traced_gives_no_guessed_mask():
     tokenizer = tiny_tokenizer(chat_template=TEMPLATE.replace("m.content", "m.content | length ~ m.content"))
     pairs, counts = encode_rows([chat("Hi"), FOLLOWED_UP], tokenizer)
     assert len(pairs) == 1 and "the assistant's is not found" in counts.skipped.describe()
-
-
-def test_the_training_variant_that_is_named_as_the_cure_is_one():
-    tokenizer = tokenizer_for("qwen3")
-    (loss,) = encode_one(FOLLOWED_UP, tokenizer)[1].losses
-    complaint, _, path = loss.partition("TRL's training variant, ")
-    assert complaint.startswith("""without a reply's reasoning, which the chat template "qwen3" leaves out""")
-    with open(path, encoding="utf-8") as file:
-        tokenizer.chat_template = file.read()
-    pair, counts = encode_one(FOLLOWED_UP, tokenizer)
-    assert "Recall." in scored(pair, "chosen", tokenizer) and not counts.losses
-
-
-def test_the_switch_that_is_named_as_the_cure_is_one():
-    (loss,) = encode_one(FOLLOWED_UP, tokenizer_for("glm5"))[1].losses
-    assert loss.endswith("""set "clear_thinking" to false in the rows' `chat_template_kwargs`""")
-    text = chosen_text({**FOLLOWED_UP, "chat_template_kwargs": {"clear_thinking": False}}, "glm5")
-    assert "Recall." in text and "Chile" not in text
 
 
 def test_reasoning_that_is_left_out_of_the_prompt_is_no_loss():
@@ -213,17 +195,6 @@ def test_reasoning_that_is_left_out_of_the_prompt_is_no_loss():
 def test_a_lost_end_of_the_generation_prompt_is_counted_and_is_no_error():
     _, counts = encode_rows([chat("Hi")] * 2, tokenizer_for("deepseek_r1_distill"), strict=True)
     assert counts.remarks.describe().startswith("2 without the end of the generation prompt, which the chat template")
-
-
-def test_strict_refuses_a_partial_loss_also_in_pairs_that_are_stored(tmp_path):
-    tokenizer, settings = tokenizer_for("gemma3"), EncodeSettings()
-    source = open_source(write_rows(tmp_path / "a.jsonl", [chat("Hi"), THINKING]))
-    refused = pytest.raises(PrefPadError, match=r"line 2: .* without a reply's reasoning, .*\"gemma3\".*`strict` off")
-    with refused:
-        prepare_cached(source, tokenizer, settings, strict=True)
-    assert prepare_into(tmp_path / "out", source, tokenizer, settings).counts.kept == 2
-    with refused:
-        open_prepared(tmp_path / "out", tokenizer, settings, strict=True)
 
 
 def test_pairs_cached_before_templates_were_checked_are_built_again(tokenizer, tmp_path):
@@ -241,14 +212,6 @@ def test_a_folder_from_before_opens_and_says_that_it_keeps_its_ids(notices, tmp_
     old = open_prepared(stored / "prepared", tokenizer, settings).dataset
     assert "keeps the ids of the earlier release" in notices()
     assert all(list(old[name]) == list(new[name]) for name in ("prompt_ids", "chosen_ids", "rejected_ids"))
-
-
-def test_the_collator_warns_of_a_loss_and_refuses_a_reply_left_empty():
-    collate = PrefPadCollator(tokenizer_for("gemma3"))
-    with pytest.warns(PrefPadWarning, match="row 1, and any rows like it: without a reply's reasoning"):
-        collate([chat("Hi"), THINKING])
-    with pytest.raises(PrefPadError, match="row 0: a reply would be empty without tool calls"):
-        collate([CALLING])
 
 
 def test_an_encoder_that_has_worked_can_go_to_a_worker_process():

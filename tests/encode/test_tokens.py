@@ -74,9 +74,17 @@ def test_other_turns_are_not_scored_under_real_templates_or_the_plain_form(templ
 
 
 def test_a_template_that_strips_the_only_difference_is_named():
-    tokenizer = tiny_tokenizer(chat_template=samples.trl_template("deepseek_r1_distill"))
+    tokenizer = tiny_tokenizer(chat_template=TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]"))
     row = chat("why", chosen="<think>a</think>yes", rejected="<think>b</think>yes")
     _, counts = encode([chat("why"), row], tokenizer)
+    assert counts.skipped.describe().startswith(
+        "1 it would be without a reply's reasoning, which the chat template leaves out"
+    )
+
+
+def test_replies_that_a_template_renders_alike_are_skipped():
+    tokenizer = tiny_tokenizer(chat_template=TEMPLATE.replace("m.content", "m.content | trim"))
+    _, counts = encode([chat("why"), chat("why", chosen="yes", rejected="yes ")], tokenizer)
     assert counts.skipped.describe() == "1 the chat template renders both replies alike (dataset, row 1)"
 
 
@@ -130,9 +138,8 @@ def test_text_rows_and_chat_rows_in_one_file_are_each_right(tokenizer, tmp_path)
     assert "1 in plain text that the replies continue, so without the chat template" in counts.remarks.describe()
 
 
-@pytest.mark.parametrize("row", [chat("why", tools=TOOLS), plain("why", tools=TOOLS)], ids=["chat", "plain"])
-def test_tools_that_the_model_will_not_see_are_counted(row, tokenizer):
-    assert "without their `tools`" in encode([row], tokenizer)[1].remarks.describe()
+def test_tools_beside_a_text_that_is_continued_are_counted(tokenizer):
+    assert "without their `tools`" in encode([plain("why", tools=TOOLS)], tokenizer)[1].remarks.describe()
 
 
 @pytest.mark.parametrize("failure", ["raise_exception('no systems')", "1 / 0", "messages[9].role.upper()"])

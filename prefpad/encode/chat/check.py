@@ -47,6 +47,11 @@ class Checker:
         self.turn_markers = turn_markers
         self._sound_shapes: set[int] = set()
 
+    def prompt(self, chat: Chat) -> str:
+        """What the model reads before it answers, unchecked."""
+        chat = self.template.form(chat).moved(chat)
+        return self.template.write(chat.prompt, chat, closed=False)
+
     def write(self, chat: Chat) -> Written:
         chat = self.template.form(chat).moved(chat)
         prompt = self.template.write(chat.prompt, chat, closed=False)

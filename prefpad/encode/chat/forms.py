@@ -3,12 +3,13 @@
 import json
 import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from prefpad.data.calls import Schema
-from prefpad.data.parts import REASONING, split_reasoning
+from prefpad.data.parts import REASONING, THINK, split_reasoning
 from prefpad.data.records import Message, Text
-from prefpad.encode.chat.inline import split_calls, with_inline_reasoning
+from prefpad.encode.chat.inline import split_calls, with_inline_reasoning, with_opening_tag
 
 INLINE, TYPED_PART = "inline", "typed part"
 IMAGE_MARK = "\U000f0002"  # a private-use character that stands for an image in a message's text
@@ -39,6 +40,18 @@ class MessageForm:
     wrapped_tools: bool = True
     own_reasoning_tags: bool = False  # it writes reasoning its own way, and would leave `<think>` tags as text
     own_call_tags: bool = False  # likewise for `<tool_call>` tags
+    knows_think_tags: bool = False
+    opened_thought: str = ""  # the `<think>` tag, with its white space, if the generation prompt ends in one
+
+    def with_whole_thoughts(self, chat: Chat) -> Chat:
+        """A model whose prompt opens `<think>` writes only the closing tag, and its replies are often stored so."""
+        if not (self.knows_think_tags or self.own_reasoning_tags):
+            return chat
+        whole = partial(
+            with_opening_tag, opening=self.opened_thought or f"{THINK}\n", anywhere=bool(self.opened_thought)
+        )
+        replies = tuple(list(map(whole, reply)) for reply in chat.replies)
+        return replace(chat, prompt=list(map(whole, chat.prompt)), replies=replies)
 
     def moved(self, chat: Chat) -> Chat:
         """Move reasoning and calls between the assistant's text and their fields, as the template needs them."""

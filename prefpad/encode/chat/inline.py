@@ -22,6 +22,19 @@ def split_calls(text: str) -> tuple[str, list[ToolCall]]:
         return text, []
 
 
+def with_opening_tag(message: Message, opening: str, *, anywhere: bool) -> Message:
+    r"""Reasoning that has only its closing tag gets the `opening`. Unless `anywhere`, that tag must have its own line.
+
+    >>> with_opening_tag({"role": "assistant", "content": "Hm.\n</think>\nYes."}, "<think>", anywhere=False)["content"]
+    '<think>Hm.\n</think>\nYes.'
+    """
+    thought, closed, answer = message["content"].partition(END_THINK)
+    if message["role"] != "assistant" or REASONING in message or not closed or THINK in thought:
+        return message
+    has_own_line = thought[-1:] in ("", "\n") and answer[:1] in ("", "\r", "\n")
+    return {**message, "content": opening + message["content"]} if anywhere or has_own_line else message
+
+
 def with_inline_reasoning(message: Message) -> Message:
     r"""
     >>> with_inline_reasoning({"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."})["content"]

@@ -102,6 +102,9 @@ class Template:
         return first(form, used, with_tools, lambda text: text.count("probeName") >= names, {"linked": True})
 
     def _with_reasoning(self, form: MessageForm, chat: Chat) -> MessageForm:
+        _, tag, rest = self._probe(form, [_ASK], chat, closed=False).rpartition(THINK)
+        opened = tag + rest if tag and not rest.strip() else ""
+        form = replace(form, knows_think_tags=bool(opened) or END_THINK in str(self.source), opened_thought=opened)
         others = ({"reasoning": name} for name in ("reasoning", TYPED_PART, "thinking"))
         form = self._first_that_works(form, [_ASK, _THINKING], chat, _has_thought, *others)
         replies = (_THINKING, with_inline_reasoning(_THINKING))
@@ -120,9 +123,9 @@ class Template:
         tries = (replace(form, **change) for change in ({}, *changes))
         return next((each for each in tries if works(self._probe(each, talk, chat))), form)
 
-    def _probe(self, form: MessageForm, messages: list[Message], chat: Chat) -> str:
+    def _probe(self, form: MessageForm, messages: list[Message], chat: Chat, *, closed: bool = True) -> str:
         try:
-            return self._render(form, messages, chat, closed=True)
+            return self._render(form, messages, chat, closed=closed)
         except TemplateRefusedError:
             return ""
 

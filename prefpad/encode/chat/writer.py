@@ -11,6 +11,7 @@ from prefpad.encode.chat.check import GENERATION_PROMPT, Checker
 from prefpad.encode.chat.forms import Chat, message_text
 from prefpad.encode.chat.markers import Markers
 from prefpad.encode.chat.template import Template, TemplateRefusedError
+from prefpad.encode.settings import EARLIER_REVISION
 
 TYPED_MARKER = "with a turn marker or EOS inside a message, which stays text"
 REWRITTEN = "with the prompt as the model reads it before it answers, though the chat template rewrites it afterwards"
@@ -18,7 +19,7 @@ REWRITTEN = "with the prompt as the model reads it before it answers, though the
 
 @dataclass(slots=True)
 class Draft:
-    """An example as text. `losses` name content that will not be trained on, and `notes` whatever else is of note."""
+    """An example as text. `losses` name content that the earlier revision trains without, and `notes` the rest."""
 
     prompt: str
     sides: list[str]
@@ -29,8 +30,9 @@ class Draft:
 
 
 class ChatWriter:
-    def __init__(self, tokenizer: Tokenizer, *, templated: bool, source: str | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, templated: bool, revision: int, source: str | None = None) -> None:
         """`source` is a template to use in place of the tokenizer's."""
+        self._mends = revision != EARLIER_REVISION
         self._template = Template(tokenizer, (source or tokenizer.chat_template) if templated else None)
         self._markers = Markers(self._template)
         self._checker = Checker(self._template, self._markers.pattern)
@@ -40,12 +42,19 @@ class ChatWriter:
         """For a decoder: each side is the prompt and a reply."""
         chat = self._chat(example, *example.replies)
         written = self._checker.write(chat)
+        notes = [TYPED_MARKER] * chat.escaped
+        if self._mends and set(written.lost) - {GENERATION_PROMPT} and (cured := self._adviser.cure(chat, written)):
+            written, note = cured
+            notes.append(note)
         reasons = {loss: f"without {self._adviser.explain(loss, chat, written.lost)}" for loss in written.lost}
         if written.emptied:
             raise TemplateRefusedError(f"a reply would be empty {reasons[written.emptied]}")
-        notes = [TYPED_MARKER] * chat.escaped + [REWRITTEN] * written.rewritten
+        if written.rewritten:
+            notes.append(REWRITTEN)
         if GENERATION_PROMPT in reasons:  # the template's own words, and none of the row's
             notes.append(reasons.pop(GENERATION_PROMPT))
+        if reasons and self._mends:
+            raise TemplateRefusedError(f"it would be {'; and '.join(reasons.values())}")
         return Draft(written.prompt, written.sides, written.scored, chat.escaped, list(reasons.values()), notes)
 
     def apart(self, example: TextExample) -> Draft:
@@ -60,14 +69,14 @@ class ChatWriter:
     def prompt(self, example: TextExample) -> Draft:
         """Only the prompt, unchecked."""
         chat = self._chat(example)
-        chat = self._template.form(chat).moved(chat)
-        return Draft(self._template.write(chat.prompt, chat, closed=False), [], escaped=chat.escaped)
+        return Draft(self._checker.prompt(chat), [], escaped=chat.escaped)
 
     def _chat(self, example: TextExample, *replies: Text) -> Chat:
         sides = tuple(map(as_messages, replies))
-        return self._markers.escape(
-            Chat(as_messages(example.prompt), sides, example.tools, example.chat_template_kwargs or {})
-        )
+        chat = Chat(as_messages(example.prompt), sides, example.tools, example.chat_template_kwargs or {})
+        if self._mends:
+            chat = self._template.form(chat).with_whole_thoughts(chat)
+        return self._markers.escape(chat)
 
 
 def as_messages(text: Text) -> list[Message]:
