@@ -18,8 +18,9 @@ from prefpad.engine.memory.plan import parse_budget
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import processor_settings
 from prefpad.models.precision import keeping_tf32
-from prefpad.notices import say, warn
+from prefpad.notices import say
 
+SIMPO_BETA = 2.0
 SIMPO_GAMMA = 0.5
 
 
@@ -118,12 +119,16 @@ class PrefPadDPOConfig(_ConfigBase, DPOConfig):
     `loss_type` may also be "simpo", "cpo" or "orpo", which need no reference model.
     """
 
+    beta: float | None = setting(None, f"Scales the rewards. If unset, {SIMPO_BETA} with loss_type simpo, or else 0.1.")
     simpo_gamma: float = setting(SIMPO_GAMMA, "With loss_type simpo, the margin by which the chosen reward must lead.")
     cpo_alpha: float | None = setting(
         None, "The weight of the chosen reply's likelihood. If unset, 1 with loss_type cpo and 0 with simpo."
     )
 
     def __post_init__(self) -> None:
+        self.sets_beta = self.beta is not None
+        if self.beta is None:  # SimPO compares averages over tokens, which are far smaller than the others' sums
+            self.beta = SIMPO_BETA if "simpo" in self.loss_type else DPOConfig.beta
         super().__post_init__()
         check_loss_type(self)
 
@@ -218,8 +223,12 @@ def check_loss_fn(args: DPOConfig, loss_fn: object, *, reference_free: bool) -> 
 
 
 def warn_of_scale(args: DPOConfig) -> None:
-    if "simpo" in args.loss_type and args.beta == DPOConfig.beta:
-        warn(f"`beta` is {args.beta}, DPO's default. SimPO compares averages over tokens and needs more: try 2.5.")
+    """TRL's own config cannot tell its default `beta` from one that was chosen."""
+    if "simpo" in args.loss_type and args.beta == DPOConfig.beta and not getattr(args, "sets_beta", False):
+        raise PrefPadError(
+            f"`beta` is {args.beta}, DPO's default, at which SimPO hardly tells the replies apart. Set it to about "
+            f"{SIMPO_BETA}. To keep {args.beta}, give it to `PrefPadDPOConfig`."
+        )
 
 
 def _refuse(args: DPOConfig, settings: tuple[str, ...], where: str) -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import PromptTuningConfig, get_peft_model
+from trl import DPOConfig
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
@@ -148,14 +149,27 @@ def test_no_reference_is_loaded_copied_or_run(tmp_path, mocker, adapted):
     assert passes.call_count == 2
 
 
-def test_compute_metrics_gets_logits_and_the_model_card_names_the_method(tmp_path, notices):
+def test_compute_metrics_gets_logits_and_the_model_card_names_the_method(tmp_path):
     shapes = {"compute_metrics": lambda found: {"vocabulary": found.predictions.shape[-1]}}
     trainer = ours(tmp_path, tiny_model(), with_=shapes, loss_type="simpo")
     assert trainer.evaluate()["eval_vocabulary"] == VOCAB
     trainer.create_model_card()
     assert f'model="{tmp_path}"' in (tmp_path / "README.md").read_text()
     assert "trained with SimPO" in (tmp_path / "README.md").read_text()
-    assert "SimPO compares averages over tokens and needs more" in notices()
+
+
+def test_simpo_has_a_beta_of_its_own_unless_one_is_given(tmp_path):
+    theirs = stock(tmp_path, tiny_model(), text_pairs(6), "simpo", beta=2.0, max_steps=1)
+    trainer = ours(tmp_path, tiny_model(), ids_of(theirs), loss_type="simpo", max_steps=1)
+    assert trainer.train().training_loss == pytest.approx(theirs.train().training_loss, rel=1e-5)
+    assert ours(tmp_path, tiny_model(), loss_type="simpo", beta=0.1).beta == 0.1
+    assert PrefPadDPOConfig(str(tmp_path), **QUIET).beta == 0.1
+
+
+def test_simpo_is_refused_with_the_beta_that_trls_config_has_by_default(tmp_path):
+    args, data = DPOConfig(str(tmp_path), loss_type="simpo", **QUIET), Dataset.from_list(text_pairs(6))
+    with pytest.raises(PrefPadError, match=r"`beta` is 0\.1, DPO's default.* Set it to about 2"):
+        PrefPadDPOTrainer(tiny_model(), args=args, train_dataset=data, processing_class=tiny_tokenizer())
 
 
 @pytest.mark.parametrize(
