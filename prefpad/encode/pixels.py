@@ -42,7 +42,7 @@ def _in_eight_bits(image: "Image") -> "Image":
         return image
     from PIL import Image
 
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    values: np.ndarray = np.nan_to_num(np.asarray(image, dtype=np.float32))
     if values.max() >= 256:
         values = values / 256
     elif image.mode == "F" and values.max() <= 1:

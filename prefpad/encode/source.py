@@ -75,6 +75,11 @@ def _tokenized(rows: Iterator[Row], encoder: Encoder, counts: RowCounts) -> Iter
         if encoder.settings.system_prompt or encoder.settings.as_chat:
             counts.remarks.add("already tokenized, so without `system_prompt` or `as_chat`", row.origin)
         if not example.images and any(row.values.get(name) not in (None, []) for name in ("image", "images")):
+            if encoder.settings.revision != EARLIER_REVISION:
+                raise PrefPadError(
+                    f"{row.origin}: the row has token ids and an image, which the model would not see. Remove the id "
+                    "columns, and prefpad will encode the text with its images. Or remove the images."
+                )
             counts.remarks.add("already tokenized, so without their images", row.origin)
         if example.sides_equal:
             counts.skip("identical replies", row.origin)

@@ -4,6 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -150,7 +151,7 @@ class TrainerData:
         else:
             source = open_source(data).by_label() if self.takes_labels else open_source(data).pairs_only()
             if source.streaming:
-                self.has_images |= self.images is not None and has_images(source)
+                self.has_images |= self.images is not None and _opens_with_images(source)
                 encoder = Encoder(tokenizer, settings, self.images)
                 self._decisions.append(encoder.decisions)  # filled once the stream is read
                 if role == "train" and not own_template(tokenizer):
@@ -187,6 +188,15 @@ def has_images(data: DataLike) -> bool:
         return True
     columns: Container[str] = rows.column_names or next(iter(rows), {})
     return "image" in columns or "images" in columns
+
+
+def _opens_with_images(stream: Source) -> bool:
+    """Images may also stand inside messages, or in a column of another name."""
+    if has_images(stream):
+        return True
+    with suppress(PrefPadError):  # rows of token ids are no examples, and a real fault is raised when training reads
+        return bool(next(stream.examples(RowCounts())).images)
+    return False
 
 
 def data_seed(args: TrainingArguments) -> int:

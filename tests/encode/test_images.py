@@ -158,3 +158,9 @@ def test_a_prepared_folder_needs_its_processor_only_with_images_and_notices_what
     processor.image_processor.image_mean = [0.0] * 3
     with pytest.raises(PrefPadError, match="the image processor, or its settings, differ"):
         open_prepared(folder, processor.tokenizer, settings, processor=processor)
+
+
+def test_token_ids_beside_an_image_are_refused(data, tokenizer):
+    ids = {"prompt_ids": [5], "chosen_ids": [6], "rejected_ids": [7]}
+    with pytest.raises(PrefPadError, match="line 1: the row has token ids and an image"):
+        prepare_cached(open_source(write_rows(data, [{**ids, "image": "a.png"}])), tokenizer, EncodeSettings())

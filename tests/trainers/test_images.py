@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from prefpad import PrefPadCollator, PrefPadError
 from prefpad.engine import tower
@@ -90,6 +90,26 @@ def test_a_stream_and_a_given_collator_of_ours_are_packed_too(tmp_path):
     given = {"train_dataset": stream, "data_collator": PrefPadCollator(tiny_processor()), "processing_class": None}
     passes = passes_of(trainer := trainer_of(tmp_path, with_=given, max_steps=1))
     assert_dpo_step_is_that_of_sequences_alone(trainer, "llava", image_pairs())
+    assert [seen.rows for seen in passes] == [1]
+
+
+@pytest.mark.parametrize("place", ["column", "message"])
+def test_a_streams_images_are_seen_wherever_its_rows_hold_them(tmp_path, place):
+    rows = image_pairs()[:2]
+
+    def streamed():
+        for row in rows:
+            (image,) = row["images"]
+            replies = {side: row[side] for side in SIDES}
+            if place == "column":
+                yield {"img": image, "prompt": row["prompt"], **replies}
+            else:
+                parts = [{"type": "image", "image": image}, row["prompt"][0]["content"][1]]
+                yield {"prompt": [{"role": "user", "content": parts}], **replies}
+
+    trainer = trainer_of(tmp_path, with_={"train_dataset": IterableDataset.from_generator(streamed)}, max_steps=1)
+    passes = passes_of(trainer)
+    assert_dpo_step_is_that_of_sequences_alone(trainer, "llava", rows)
     assert [seen.rows for seen in passes] == [1]
 
 
