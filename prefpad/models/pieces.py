@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,9 @@ from torch.nn.modules.module import (
 )
 
 from prefpad import compat
+from prefpad.models.checksums import Checksum
+
+T = TypeVar("T")
 
 _PIECE = "prefpad_piece"
 
@@ -33,6 +37,7 @@ class Piece:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    checksum: Checksum  # of the whole weight, as it was read
 
     def gather(self) -> Tensor:
         joined = torch.empty(dist.get_world_size(), len(self.own), dtype=torch.uint8, device=self.device)
@@ -49,7 +54,7 @@ def is_in_pieces(model: nn.Module) -> bool:
 
 
 @contextmanager
-def in_pieces(device: torch.device, *, offload: bool) -> Iterator[None]:
+def in_pieces(device: torch.device, compute_dtype: torch.dtype | None, *, offload: bool) -> Iterator[None]:
     """For a block in which every rank loads the same model. The pieces lie on `device`, or with `offload` the host."""
     parents: dict[nn.Module, tuple[nn.Module, str]] = {}
 
@@ -66,7 +71,8 @@ def in_pieces(device: torch.device, *, offload: bool) -> Iterator[None]:
             name, in_layer = f"{own_name}.{name}", in_layer or isinstance(module, nn.ModuleList)
         tied = getattr(module, "all_tied_weights_keys", {})
         if in_layer and name not in (*tied, *tied.values()):
-            _keep_piece(weight, device, torch.device("cpu") if offload else device)
+            home = torch.device("cpu") if offload else device
+            _keep_piece(weight, device, home, Checksum.of(weight, compute_dtype))
 
     with ExitStack() as stack:
         stack.enter_context(register_module_module_registration_hook(on_module))
@@ -84,7 +90,7 @@ def make_whole(model: nn.Module) -> None:
             weight.data = piece.gather().to(weight.device, weight.dtype)
 
 
-def fill_after(shard: Callable[[], object], model: nn.Module, *, offload: bool) -> None:
+def fill_after(shard: Callable[[], T], model: nn.Module, *, offload: bool) -> T:
     """Let `shard` apply FSDP2 to empty weights, and then give it their values, one at a time."""
     waiting = []
     for module in model.modules():
@@ -94,7 +100,7 @@ def fill_after(shard: Callable[[], object], model: nn.Module, *, offload: bool) 
                 setattr(module, name, nn.Parameter(empty, weight.requires_grad))
                 waiting.append((module, name, piece))
                 del vars(weight)[_PIECE], weight.__deepcopy__
-    shard()
+    sharded = shard()
     while waiting:
         module, name, piece = waiting.pop()
         slot = getattr(module, name)
@@ -103,15 +109,16 @@ def fill_after(shard: Callable[[], object], model: nn.Module, *, offload: bool) 
             values = distribute_tensor(values, slot.device_mesh, slot.placements, src_data_rank=None)
             values = values.to("cpu" if offload else values.device, copy=True)  # a view would keep the whole
         setattr(module, name, nn.Parameter(values, slot.requires_grad))
+    return sharded
 
 
-def _keep_piece(weight: nn.Parameter, device: torch.device, home: torch.device) -> None:
+def _keep_piece(weight: nn.Parameter, device: torch.device, home: torch.device, checksum: Checksum) -> None:
     raw = weight.data.reshape(-1).view(torch.uint8)
     size = -(-len(raw) // dist.get_world_size())
     mine = raw[dist.get_rank() * size :][:size]
     own = torch.zeros(size, dtype=torch.uint8, device=home)
     own[: len(mine)] = mine
-    _make_placeholder(weight, Piece(own, weight.shape, weight.dtype, device))
+    _make_placeholder(weight, Piece(own, weight.shape, weight.dtype, device, checksum))
 
 
 def _make_placeholder(weight: nn.Parameter, piece: Piece) -> nn.Parameter:

@@ -13,7 +13,7 @@ from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 from prefpad.stack import release
 
-_MIXED_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
+MIXED_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 class FsdpSettings:
@@ -85,7 +85,7 @@ def shardable_quantization(
             "FSDP can shard 4-bit bitsandbytes weights, but no other quantized ones. Use 4 bits, or DDP."
         )
     named = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    training = _MIXED_PRECISION.get(args.mixed_precision) or named or torch.float32
+    training = MIXED_PRECISION.get(args.mixed_precision) or named or torch.float32
     storage = config.bnb_4bit_quant_storage
     if storage.is_floating_point and storage != training:
         raise PrefPadError(
@@ -103,7 +103,7 @@ def check_shardable(args: TrainingArguments, model: PreTrainedModel) -> None:
     """Refuse a model whose weights are already quantized in a form that FSDP cannot shard."""
     if not FsdpSettings(args).wanted:
         return
-    training = _MIXED_PRECISION.get(args.mixed_precision, model.dtype)
+    training = MIXED_PRECISION.get(args.mixed_precision, model.dtype)
     for parameter in model.parameters():
         if type(parameter).__name__ in ("Params4bit", "Int8Params") and parameter.dtype != training:
             raise PrefPadError(

@@ -138,7 +138,8 @@ class PrefPadTrainer(Overrides):
 
     def _run_trl(self, init: Callable[..., None], given: Arguments, options: Options) -> None:
         """TRL's constructor calls back twice: once the accelerator exists, and when it is about to precompute."""
-        parts, sharder = self._parts, Sharder(self, given.get("ref_model"), hides_weights=self._parts.loaders.in_use)
+        parts = self._parts
+        sharder = Sharder(self, given.get("ref_model"), hides_weights=parts.loaders.in_use, strict=options.self_check)
         restore_adapter = setup.keep_adapter_precise(given["model"], given["args"])
 
         def on_accelerator() -> None:
@@ -148,6 +149,7 @@ class PrefPadTrainer(Overrides):
 
         @cache
         def set_up() -> None:
+            sharder.check_reference()
             if not parts.loaders.in_use:
                 return
             self._after_trl()

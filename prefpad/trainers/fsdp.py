@@ -1,9 +1,11 @@
-"""When FSDP2 shards a trainer's models: a reference by layer, and the policy before anything has to run it."""
+"""When a trainer's models are sharded, and the check that sharding has left their weights as they were."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch.distributed as dist
 from peft import LoraConfig, PeftConfig
@@ -14,10 +16,14 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.modeling_layers import GradientCheckpointingLayer
 from trl.models import prepare_fsdp
 
-from prefpad import compat
+from prefpad import compat, ranks
 from prefpad.models import pieces
-from prefpad.models.sharding import FsdpSettings, finish_fsdp, uses_fsdp2
+from prefpad.models.gather_check import GatherCheck
+from prefpad.models.packed_shards import gather_packed_as_bytes
+from prefpad.models.sharding import MIXED_PRECISION, FsdpSettings, finish_fsdp, uses_fsdp2
 from prefpad.notices import say, warn
+
+T = TypeVar("T")
 
 # LoRA's settings that need nothing of a layer's weights but their shapes.
 _SHAPE_ONLY_SETTINGS = {
@@ -41,15 +47,21 @@ def loading_for_fsdp(
     if fsdp.get("cpu_ram_efficient_loading") == "true":
         fsdp.set("cpu_ram_efficient_loading", False)
         say("`fsdp_cpu_ram_efficient_loading` is off: each rank keeps only its own part of the model as it loads.")
-    return pieces.in_pieces(args.device, offload=fsdp.offloads)
+    return pieces.in_pieces(args.device, MIXED_PRECISION.get(args.mixed_precision), offload=fsdp.offloads)
 
 
 class Sharder:
     """transformers shards the policy only when training starts, and TRL makes one unit of a whole reference."""
 
-    def __init__(self, trainer: Trainer, reference: nn.Module | None, *, hides_weights: bool) -> None:
-        self.trainer, self.reference, self.hides_weights = trainer, reference, hides_weights
+    def __init__(self, trainer: Trainer, reference: nn.Module | None, *, hides_weights: bool, strict: bool) -> None:
+        """Unless it is `strict`, a run whose weights do not survive sharding goes on with a warning."""
+        self.trainer = trainer
+        self.reference = reference
+        self.hides_weights = hides_weights
+        self.strict = strict
         self._hidden = ExitStack()
+        self._reference_check: GatherCheck | None = None
+        self._sharded = WeakSet[nn.Module]()
 
     def begin(self) -> None:
         """Called once the accelerator exists, while TRL's constructor is still running."""
@@ -61,16 +73,29 @@ class Sharder:
                 warn("Each rank gathers the whole model before it is sharded, because FSDP has modules to ignore.")
             for model in models:
                 pieces.make_whole(model)
+        if not trainer.is_fsdp_enabled and not self._uses_zero3:
+            return
+        # The Trainer shards on its first use, in training or evaluation, and has no hook before or after that.
+        trainer.accelerator.prepare = partial(self._prepare, trainer.accelerator.prepare)
+        if uses_fsdp2(trainer):
+            _untie_frozen_originals(trainer.model)
+            for model in models if trainer.model.config.is_encoder_decoder else ():
+                _use_one_embedding(model)
+        if reference is not None:
+            self._reference_check = self._check_of(reference)
         if not uses_fsdp2(trainer):
             return
-        _untie_frozen_originals(trainer.model)
-        for model in models if trainer.model.config.is_encoder_decoder else ():
-            _use_one_embedding(model)
         if reference is not None:
-            pieces.fill_after(partial(self._shard_by_layer, reference), reference, offload=self._offloads)
+            self._shard(partial(self._shard_by_layer, reference), reference)
         if self.hides_weights:  # TRL would read every weight for a cache key that is never used
             for model in models:
                 self._hidden.enter_context(model.register_state_dict_post_hook(_hide_weights))
+
+    def check_reference(self) -> None:
+        """Called once TRL has prepared it, because under ZeRO-3 and FSDP1 that is what shards it."""
+        check, self._reference_check = self._reference_check, None
+        if check is not None and self.trainer.ref_model is not None:
+            self._conclude(check, self.trainer.ref_model)
 
     def finish(self) -> None:
         """Shard the policy now if it is in pieces, or if the reference's log-probs are about to be computed."""
@@ -79,11 +104,46 @@ class Sharder:
         if uses_fsdp2(trainer) and (
             pieces.is_in_pieces(model) or getattr(trainer.args, "precompute_ref_log_probs", False)
         ):
-            pieces.fill_after(partial(trainer.accelerator.prepare, model), model, offload=self._offloads)
+            trainer.accelerator.prepare(model)
 
     @property
-    def _offloads(self) -> bool:
-        return isinstance(self.trainer.accelerator.state.fsdp_plugin.cpu_offload, CPUOffloadPolicy)
+    def _uses_zero3(self) -> bool:
+        return self.trainer.is_deepspeed_enabled and self.trainer.accelerator.state.deepspeed_plugin.zero_stage == 3
+
+    def _prepare(self, stock: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        """Stands for `Accelerator.prepare`, which is also given loaders, optimizers and models that it has sharded."""
+        prepare = partial(stock, *given, **options)
+        if not given or not isinstance(model := given[0], nn.Module) or model in self._sharded:
+            return prepare()
+        check = self._check_of(model)
+        prepared = self._shard(prepare, model)
+        outermost = prepared if len(given) == 1 else prepared[0]
+        self._sharded.update([model, outermost])
+        self._conclude(check, outermost)
+        return prepared
+
+    def _shard(self, shard: Callable[[], T], model: nn.Module) -> T:
+        if not uses_fsdp2(self.trainer):
+            return shard()
+        offloads = isinstance(self.trainer.accelerator.state.fsdp_plugin.cpu_offload, CPUOffloadPolicy)
+        sharded = pieces.fill_after(shard, model, offload=offloads)
+        gather_packed_as_bytes(model)
+        return sharded
+
+    def _check_of(self, model: nn.Module) -> GatherCheck:
+        accelerator = self.trainer.accelerator
+        if self._uses_zero3:
+            return GatherCheck(model, MIXED_PRECISION.get(accelerator.mixed_precision), from_first_rank=True)
+        plugin = accelerator.state.fsdp_plugin
+        compute_dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
+        return GatherCheck(model, compute_dtype, from_first_rank=bool(plugin.cpu_ram_efficient_loading))
+
+    def _conclude(self, check: GatherCheck, model: nn.Module) -> None:
+        fault = check.fault(model)
+        if self.strict:
+            ranks.raise_together(fault and f"{fault} To go on all the same, set `self_check=False`.")
+        elif fault:
+            warn(fault)
 
     def _shard_by_layer(self, model: nn.Module) -> None:
         if isinstance(model, FSDPModule):
