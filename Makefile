@@ -37,6 +37,7 @@ test-stack: install
 
 test-stacks: install
 	bash .ci/test-stack oldest
+	bash .ci/test-stack mixed
 	bash .ci/test-stack newest
 
 lint: install

@@ -51,8 +51,11 @@ def overridden(trainer: Trainer, *names: str) -> list[str]:
 class ReadyModel(SimpleNamespace):
     """Stands where TRL's loss expects a model, and answers its call with the `outputs` that the engine has computed."""
 
-    _modules, is_activation_checkpointing, is_gradient_checkpointing = (), False, False
+    _modules = ()
+    # TRL turns checkpointing off around the reference's call, under the names that the installed transformers has.
+    is_activation_checkpointing = is_gradient_checkpointing = False
     activation_checkpointing_enable = activation_checkpointing_disable = None
+    gradient_checkpointing_enable = gradient_checkpointing_disable = None
 
     def __call__(self, **inputs: object) -> SimpleNamespace:
         return SimpleNamespace(**self.outputs)
