@@ -1,19 +1,23 @@
 """Which pairs meet in a batch, and on which rank. Every pair comes exactly once an epoch."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 RowIndices = list[int]
+Round = list[RowIndices]  # one micro-batch for each rank
+Kind = tuple[int, int]  # the pairs in a round and in a group. Only groups of one kind change places
 
 
 class RankBatches:
     """A batch sampler that yields one batch for each rank in turn, which is how accelerate deals them out.
 
-    `order(epoch)` gives the epoch's pairs. Each `ranks * batch_size` of them make a round, which holds the pairs that
-    one process would get as one batch. A last, short round is shared out with no pair repeated, so a rank's batch can
-    be empty.
+    `order(epoch)` gives the epoch's pairs. Each `ranks * batch_size` of them make a round, and `accumulation` rounds
+    make a step, which holds the pairs that one process would get. A last, short round is shared out with no pair
+    repeated, so a rank's batch can be empty. With `costs`, each step is balanced.
     """
 
     def __init__(
@@ -23,13 +27,18 @@ class RankBatches:
         batch_size: int,
         ranks: int,
         *,
+        accumulation: int = 1,
         costs: np.ndarray | None = None,
         prompts: np.ndarray | None = None,
         drop_short: bool = False,
     ) -> None:
-        self.order, self.ranks, self.costs, self.prompts = order, ranks, costs, prompts
+        self.order = order
+        self.ranks = ranks
+        self.accumulation = accumulation
+        self.costs = costs
+        self.prompts = prompts
         self.round_size = batch_size * ranks
-        self.rounds = size // self.round_size if drop_short else -(-size // self.round_size)
+        self.rounds = size // self.round_size if drop_short else math.ceil(size / self.round_size)
         self.epoch = 0
 
     def __len__(self) -> int:
@@ -37,38 +46,49 @@ class RankBatches:
 
     def __iter__(self) -> Iterator[RowIndices]:
         order = self.order(self.epoch)
-        for start in range(0, self.rounds * self.round_size, self.round_size):
-            pairs = np.asarray(order[start : start + self.round_size])
-            batches = [share.tolist() for share in np.array_split(pairs, self.ranks)]
-            yield from batches if self.costs is None else balance(batches, self.costs, self.prompts)
+        starts = range(0, self.rounds * self.round_size, self.round_size)
+        for first in range(0, self.rounds, self.accumulation):
+            step = [self._round(order[at : at + self.round_size]) for at in starts[first : first + self.accumulation]]
+            for batches in step if self.costs is None else balance(step, self.costs, self.prompts):
+                yield from batches
+
+    def _round(self, pairs: Sequence[int]) -> Round:
+        size, longer = divmod(len(pairs), self.ranks)
+        bounds = [rank * size + min(rank, longer) for rank in range(self.ranks + 1)]
+        return [list(pairs[start:end]) for start, end in pairwise(bounds)]
 
 
-def balance(batches: list[RowIndices], costs: np.ndarray, prompts: np.ndarray | None = None) -> list[RowIndices]:
-    """Swap pairs until the costliest batch cannot be made cheaper. Sizes stay, and so do a prompt's neighbours.
+def balance(step: list[Round], costs: np.ndarray, prompts: np.ndarray | None = None) -> list[Round]:
+    """Deal a step's pairs out anew: the costliest first, each to the rank that has the least so far.
 
-    >>> balance([[0, 1], [2, 3]], costs=np.array([90, 80, 20, 10]))
-    [[2, 1], [0, 3]]
+    Ranks wait for each other after every pass. Dealt so, they are about even after any number of micro-batches.
+    Every batch keeps its size, and a prompt's pairs that share a batch stay together. A short round keeps its pairs,
+    because each of them weighs more in the loss.
+
+    >>> balance([[[0], [1]], [[2], [3]]], costs=np.array([90, 10, 80, 20]))
+    [[[0], [2]], [[1], [3]]]
     """
-    shares = [_by_prompt(batch, prompts) for batch in batches]
-    # A prompt's pairs share most of their tokens, so its costliest pair stands for the group.
-    weights = [[int(costs[unit].max()) for unit in share] for share in shares]
-    loads = [sum(share) for share in weights]
-    for _ in range(sum(map(len, shares))):
-        heavy = loads.index(max(loads))
-        best, swap = 0, None
-        for light, load in enumerate(loads):
-            for i, given in enumerate(weights[heavy]):
-                for j, taken in enumerate(weights[light]):
-                    gain = min(given - taken, loads[heavy] - load - (given - taken))
-                    if gain > best and len(shares[heavy][i]) == len(shares[light][j]):
-                        best, swap = gain, (light, i, j)
-        if swap is None:
-            break
-        light, i, j = swap
-        shares[heavy][i], shares[light][j] = shares[light][j], shares[heavy][i]
-        weights[heavy][i], weights[light][j] = weights[light][j], weights[heavy][i]
-        loads[heavy], loads[light] = sum(weights[heavy]), sum(weights[light])
-    return [[pair for unit in share for pair in unit] for share in shares]
+    ranks = len(step[0])
+    dealt: list[Round] = [[[] for _ in batches] for batches in step]
+    groups: list[tuple[int, Kind, RowIndices]] = []
+    places: dict[Kind, list[list[RowIndices]]] = defaultdict(lambda: [[] for _ in range(ranks)])
+    for batches, new_batches in zip(step, dealt, strict=True):
+        round_size = sum(map(len, batches))
+        for rank, batch in enumerate(batches):
+            for group in _by_prompt(batch, prompts):
+                kind = round_size, len(group)
+                # A prompt's pairs share most of their tokens, so its costliest pair stands for the group.
+                groups.append((max(map(costs.item, group)), kind, group))
+                places[kind][rank].append(new_batches[rank])
+    loads = np.zeros(ranks)
+    barred = {kind: np.array([0.0 if free else np.inf for free in found]) for kind, found in places.items()}
+    for cost, kind, group in sorted(groups, key=lambda found: -found[0]):
+        rank = int((loads + barred[kind]).argmin())
+        loads[rank] += cost
+        places[kind][rank].pop(0).extend(group)
+        if not places[kind][rank]:
+            barred[kind][rank] = np.inf
+    return dealt
 
 
 def grouped_order(prompts: np.ndarray, batch_size: int, seed: int) -> list[int]:

@@ -126,6 +126,7 @@ class Loaders:
 
         return RankBatches(
             *(order, len(dataset), batch_size, args.world_size),
+            accumulation=args.gradient_accumulation_steps,
             costs=column(dataset, "tokens") if balanced else None,
             prompts=prompts if grouped else None,
             drop_short=args.dataloader_drop_last,

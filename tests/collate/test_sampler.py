@@ -1,43 +1,71 @@
+import math
+from itertools import chain, product
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefpad.collate.sampler import RankBatches, balance, grouped_order, hold_out
+from prefpad.data import open_source
+from prefpad.data.counts import RowCounts
+from prefpad.encode.encoder import Encoder
+from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.table import to_row
+from prefpad.packing.partition import merge_neighbours
+from tests.encode.samples import SMOL, real_tokenizer
 
 PROMPTS = st.lists(st.integers(0, 9), min_size=1, max_size=50).map(np.array)
 SEEDED = settings(derandomize=True, max_examples=150, deadline=None)
 
 
 @SEEDED
-@given(PROMPTS, st.integers(1, 5), st.integers(1, 4), st.booleans())
-def test_balancing_keeps_each_rounds_pairs_and_each_ranks_count(prompts, batch_size, ranks, grouped):
+@given(PROMPTS, st.integers(1, 5), st.integers(1, 4), st.integers(1, 3), st.booleans())
+def test_balancing_keeps_each_pairs_step_and_weight_and_each_batchs_size(
+    prompts, batch_size, ranks, accumulation, grouped
+):
     size, costs = len(prompts), np.random.default_rng(0).integers(1, 999, len(prompts))
     order = grouped_order(prompts, batch_size, seed=3)
     plain = list(RankBatches(lambda epoch: order, size, batch_size, ranks))
-    sampler = RankBatches(
-        lambda epoch: order, size, batch_size, ranks, costs=costs, prompts=prompts if grouped else None
-    )
+    options = {"accumulation": accumulation, "costs": costs, "prompts": prompts if grouped else None}
+    sampler = RankBatches(lambda epoch: order, size, batch_size, ranks, **options)
     balanced = list(sampler)
-    assert len(balanced) == len(sampler) == -(-size // (batch_size * ranks)) * ranks
-    assert sorted(pair for batch in balanced for pair in batch) == list(range(size))
+
+    def steps_and_weights(batches):
+        rounds = [list(chain(*batches[start : start + ranks])) for start in range(0, len(batches), ranks)]
+        return sorted((pair, at // accumulation, 1 / len(pairs)) for at, pairs in enumerate(rounds) for pair in pairs)
+
+    assert len(balanced) == len(sampler) == math.ceil(size / (batch_size * ranks)) * ranks
+    assert list(chain(*plain)) == order
     assert list(map(len, balanced)) == list(map(len, plain))
-    for start in range(0, len(plain), ranks):
-        before, after = plain[start : start + ranks], balanced[start : start + ranks]
-        assert {pair for batch in after for pair in batch} == {pair for batch in before for pair in batch}
-        if not grouped:
-            assert max(costs[batch].sum() for batch in after) <= max(costs[batch].sum() for batch in before)
+    assert steps_and_weights(balanced) == steps_and_weights(plain)
 
 
-def test_balancing_evens_out_long_tailed_costs():
-    costs = np.random.default_rng(0).lognormal(5.5, 0.7, 32).astype(int)
-    batches = np.argsort(costs).reshape(4, 8).tolist()
-    loads = [costs[batch].sum() for batch in balance(batches, costs)]
-    assert max(loads) < 1.03 * np.mean(loads)
+@pytest.fixture(params=["long-tailed", "hh-helpful"])
+def tokens(request):
+    """The tokens of each pair's tree."""
+    if request.param == "long-tailed":
+        return np.random.default_rng(0).lognormal(5.3, 0.6, 2048).clip(20, 1100).astype(int)
+    counts, path = RowCounts(), request.getfixturevalue("shared_data") / "hh-helpful.jsonl"
+    pairs = list(open_source(str(path)).pairs_only().examples(counts))
+    return np.array(
+        [to_row(pair)["tokens"] for pair in Encoder(real_tokenizer(SMOL), EncodeSettings()).encode(pairs, counts)]
+    )
+
+
+def test_over_the_passes_of_a_step_the_slowest_rank_has_at_most_a_tenth_more_tokens_than_the_mean(tokens):
+    order = np.random.default_rng(0).permutation(len(tokens)).tolist()
+    for ranks, (batch_size, accumulation) in product([8, 64], [(1, 16), (2, 8), (8, 2)]):
+        size = len(tokens) - len(tokens) % (16 * ranks)
+        sampler = RankBatches(lambda epoch: order, size, batch_size, ranks, accumulation=accumulation, costs=tokens)
+        for step in np.reshape([tokens[batch].sum() for batch in sampler], (-1, accumulation, ranks)):
+            waited = sum(step[members].sum(axis=0).max() for members in merge_neighbours(step.T, 4096))
+            assert waited <= 1.1 * step.sum() / ranks, (ranks, batch_size)
 
 
 def test_balancing_moves_a_prompts_pairs_together():
     prompts, costs = np.array([0, 0, 1, 1, 2, 2, 3, 3]), np.array([90, 90, 80, 80, 20, 20, 10, 10])
-    assert balance([[0, 1, 2, 3], [4, 5, 6, 7]], costs, prompts) == [[4, 5, 2, 3], [0, 1, 6, 7]]
+    assert balance([[[0, 1, 2, 3], [4, 5, 6, 7]]], costs, prompts) == [[[0, 1, 6, 7], [2, 3, 4, 5]]]
 
 
 def test_prompts_that_fit_a_batch_are_not_divided():
