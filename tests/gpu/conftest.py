@@ -1,5 +1,6 @@
 import gc
 
+import psutil
 import pytest
 import torch
 
@@ -15,6 +16,12 @@ def pytest_runtest_setup(item):
 def one_gpu_for_each_process(mocker):
     """With several in sight, transformers would multiply the batch by their number."""
     mocker.patch("transformers.TrainingArguments.n_gpu", property(lambda args: int(not args.use_cpu)))
+
+
+@pytest.fixture(autouse=True)
+def cudnn_attention_is_on():
+    """As in a new process. An earlier test's trainer has turned it off."""
+    torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 @pytest.fixture
@@ -48,6 +55,21 @@ def old_card(request, monkeypatch):
         monkeypatch.setattr(request.getfixturevalue("simulated"), "capability", (7, 5))
     if torch.cuda.get_device_capability() >= (8, 0):
         pytest.skip("needs a GPU from before Ampere")
+
+
+@pytest.fixture
+def shared_memory(simulated, mocker):
+    """The card shares the host's memory. Call it with the bytes that are free, if the page cache counts as free."""
+    host = psutil.virtual_memory()
+
+    def share(spare):
+        gc.collect()
+        total = torch.cuda.memory_allocated() + spare
+        simulated.share_host_memory(page_cache=torch.cuda.mem_get_info()[0] - spare // 100)
+        mocker.patch("psutil.virtual_memory", lambda: host._replace(available=total - torch.cuda.memory_allocated()))
+
+    yield share
+    simulated.share_host_memory(None)
 
 
 @pytest.fixture

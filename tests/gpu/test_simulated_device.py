@@ -1,11 +1,14 @@
 """What the other tests rely on the simulated device for. A real card keeps the same promises, where a test can ask."""
 
+import math
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.trainers.twins import peak_memory
 
 pytestmark = pytest.mark.gpu
 
@@ -101,3 +104,52 @@ def test_flash_attention_refuses_what_the_real_kernel_refuses(simulated, monkeyp
     monkeypatch.setattr(simulated, "capability", (7, 5))
     with pytest.raises(RuntimeError, match="Ampere"):
         attend()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_fused_copy_of_floats_rewrites_the_words_that_look_like_nan(dtype):
+    words = torch.tensor([0x7FFB, 0x7FFC, -2, 0x3C00], dtype=torch.int16, device="cuda")
+    for kind, distinct in ((dtype, 2), (torch.uint8, 4)):
+        copied = torch.zeros_like(words)
+        torch._foreach_copy_([copied.view(kind)], [words.view(kind)])
+        assert (len(set(copied.tolist())), copied[3].item()) == (distinct, 0x3C00)
+
+
+def test_half_precision_atomics_round_at_every_add(flash):
+    ones, index = torch.ones(1000, 64, device="cuda", dtype=torch.bfloat16), torch.zeros(1000, device="cuda").long()
+    assert ones.new_zeros(1, 64).index_add_(0, index, ones).unique().tolist() == [256]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_flash_attentions_backward_pass_has_a_workspace(flash, deterministic):
+    query = torch.randn(1, 4, 256, 32, device="cuda", dtype=torch.float16, requires_grad=True)
+    key = torch.randn(1, 1, 256, 32, device="cuda", dtype=torch.float16, requires_grad=True)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        output = F.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True)
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        peak = peak_memory(lambda: torch.autograd.grad(output, [query, key], output), "cuda")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    splits = math.ceil(torch.cuda.get_device_properties(0).multi_processor_count / 4) if deterministic else 1
+    assert peak >= query.nbytes * (1 + 2 * splits + 2)  # dq, its fp32 sums, and dk and dv for every head
+
+
+@pytest.mark.parametrize(
+    ("capability", "width", "finite"), [((9, 0), 64, False), ((9, 0), 128, True), ((8, 0), 64, True)]
+)
+def test_an_h100_picks_cudnn_whose_gradient_overflows_at_some_widths(simulated, monkeypatch, capability, width, finite):
+    monkeypatch.setattr(simulated, "capability", capability)
+    query = torch.ones(1, 1, width, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    mask, before = torch.ones(width, width, device="cuda", dtype=torch.bool), simulated.launches()
+    output = F.scaled_dot_product_attention(query, -50 * query.detach(), query.detach(), mask)
+    assert torch.autograd.grad(output.sum(), query)[0].isfinite().all() == finite
+    assert any("cudnn" in name for name in simulated.launches() - before) == (capability == (9, 0))
+
+
+def test_a_card_that_shares_the_hosts_memory_counts_page_cache_and_pinned_memory_as_used(shared_memory):
+    shared_memory(100 << 20)
+    assert torch.cuda.get_device_properties(0).is_integrated
+    assert torch.cuda.mem_get_info()[0] == 1 << 20
+    _pinned = torch.empty(1 << 19, dtype=torch.uint8, pin_memory=True)
+    assert torch.cuda.mem_get_info()[0] == 1 << 19

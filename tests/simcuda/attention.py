@@ -1,5 +1,6 @@
-"""FlashAttention and memory-efficient attention: exact arithmetic, behind the real kernels' rules for arguments."""
+"""FlashAttention, memory-efficient attention and cuDNN's: exact arithmetic, behind the real kernels' rules."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from tests.simcuda.operators import HALF, OPERATORS, kernel, require
-from tests.simcuda.state import native, state
+from tests.simcuda.copies import HALF
+from tests.simcuda.operators import OPERATORS, as_kernel, kernel, require
+from tests.simcuda.state import MULTIPROCESSORS, native, state
 
 QUERY_BLOCK = 128  # attention holds the scores of this many queries at a time
 
@@ -159,7 +161,6 @@ def _flash(
     return output, lse, seed, torch.zeros((), dtype=torch.int64), query.new_empty(0)
 
 
-@kernel("_flash_attention_backward")
 def _flash_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, starts_q: Tensor | None,
     starts_k: Tensor | None, most_q: int, most_k: int, dropout: float, causal: bool, seed: Tensor, unused: Tensor,
@@ -177,6 +178,24 @@ def _flash_backward(
     return gradients
 
 
+def _flash_workspace(query: Tensor, key: Tensor, starts_q: Tensor | None) -> list[Tensor]:
+    """What the backward kernel allocates beside its results. The tensors have their tokens before their heads."""
+    heads, width = query.shape[-2:]
+    segments = len(query) if starts_q is None else len(starts_q) - 1
+    rows = segments * math.ceil(query.shape[1] / 128) * 128 if starts_q is None else len(query) + 128 * segments
+    step = 32 if width <= 128 else 64
+    splits = math.ceil(MULTIPROCESSORS / (segments * heads)) if torch.are_deterministic_algorithms_enabled() else 1
+    row_sums = query.new_empty(rows, heads, dtype=torch.float32)
+    dq = query.new_empty(splits, rows, heads, math.ceil(width / step) * step, dtype=torch.float32)
+    dk_and_dv = [] if key.shape[-2] == heads else [key.new_empty(*key.shape[:-2], heads, width) for _ in range(2)]
+    return [row_sums, dq, *dk_and_dv]
+
+
+def _flash_backward_on_device(grad: Tensor, query: Tensor, key: Tensor, *args: Any, **options: Any) -> Any:
+    _held = _flash_workspace(query, key, starts_q=args[3])
+    return as_kernel("_flash_attention_backward", _flash_backward)(grad, query, key, *args, **options)
+
+
 @kernel("_scaled_dot_product_flash_attention")
 def _sdpa_flash(
     query: Tensor, key: Tensor, value: Tensor, dropout: float = 0, causal: bool = False, debug_mask: bool = False,
@@ -187,9 +206,8 @@ def _sdpa_flash(
     return output.transpose(1, 2), lse, None, None, *most, *rest
 
 
-@kernel("_scaled_dot_product_flash_attention_backward")
 def _sdpa_flash_backward(*args: Any, scale: float | None = None) -> tuple[Tensor, ...]:
-    gradients = _flash_backward(*(x.transpose(1, 2) for x in args[:5]), *args[5:], scale=scale)
+    gradients = _flash_backward_on_device(*(x.transpose(1, 2) for x in args[:5]), *args[5:], scale=scale)
     return tuple(x.transpose(1, 2) for x in gradients)
 
 
@@ -216,14 +234,49 @@ def _sdpa_efficient_backward(
     return *map(_tokens_first, attention.backward(grad, output, lse, d_bias)), d_bias
 
 
+@kernel("_scaled_dot_product_cudnn_attention")
+def _sdpa_cudnn(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, with_lse: bool, dropout: float = 0,
+    causal: bool = False, debug_mask: bool = False, *, scale: float | None = None,
+) -> tuple[Tensor | int | None, ...]:  # fmt: skip
+    seed = _seed(dropout)[0].clone()
+    output, lse = _cudnn_attention(query, key, value, bias, dropout, causal, seed, scale).forward()
+    return _tokens_first(output), lse, None, None, query.shape[2], key.shape[2], seed, seed.clone(), None
+
+
+@kernel("_scaled_dot_product_cudnn_attention_backward")
+def _sdpa_cudnn_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, seed: Tensor, unused: Tensor,
+    bias: Tensor | None, starts_q: None, starts_k: None, most_q: int, most_k: int, dropout: float, causal: bool,
+    *, scale: float | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """With a mask, the unused half of a last tile of keys scores 0. That overflows where all real scores are low."""
+    dq, dk, dv = _cudnn_attention(query, key, value, bias, dropout, causal, seed, scale).backward(grad, output, lse)
+    if bias is not None and key.shape[2] % 128 == 64:
+        dq.masked_fill_(lse.neg().exp().isinf()[..., None], torch.nan)
+    return tuple(map(_tokens_first, (dq, dk, dv)))
+
+
+def _cudnn_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, causal: bool, seed: Tensor,
+    scale: float | None,
+) -> Attention:  # fmt: skip
+    bias = None if bias is None else bias.expand(*query.shape[:3], key.shape[2])
+    return Attention(query, key, value, scale, dropout, int(seed), bias, right=0 if causal else None)
+
+
 def _choose_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout: float = 0, causal: bool = False,
     *, scale: float | None = None, enable_gqa: bool = False,
 ) -> int:  # fmt: skip
-    """SDPA's choice among flash, memory-efficient and plain attention. cuDNN's is not simulated."""
+    """SDPA's choice among its kernels. An H100 and a B200 try cuDNN's first, which also takes a mask."""
     qkv, allowed = (query, key, value), torch.backends.cuda
     if all(x.dim() == 4 and x.numel() and x.stride(-1) == 1 and len(x) == len(query) for x in qkv):
         widths, same_heads = {x.shape[3] for x in qkv}, query.shape[1] == key.shape[1] == value.shape[1]
+        cudnn = state.capability[0] in (9, 10) and query.dtype in HALF and all(n <= 128 and n % 8 == 0 for n in widths)
+        cudnn = cudnn and (same_heads or enable_gqa) and key.shape[2] > 1 and (mask is None or not mask.requires_grad)
+        if cudnn and allowed.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled():
+            return SDPBackend.CUDNN_ATTENTION.value
         flash = state.capability >= (8, 0) and query.dtype in HALF and len(widths) == 1 and max(widths) <= 256
         flash = flash and mask is None and (same_heads or enable_gqa) and (not causal or query.shape[2] == key.shape[2])
         if flash and allowed.flash_sdp_enabled():
@@ -237,3 +290,5 @@ def _choose_attention(
 
 
 OPERATORS["_fused_sdp_choice"] = _choose_attention
+OPERATORS["_flash_attention_backward"] = _flash_backward_on_device
+OPERATORS["_scaled_dot_product_flash_attention_backward"] = _sdpa_flash_backward

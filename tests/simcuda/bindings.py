@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tests.simcuda.state import CARDS, MEMORY, native, state
+from tests.simcuda.state import CARDS, MEMORY, MULTIPROCESSORS, native, state
 
 
 class Stream(torch.Stream):
@@ -26,9 +26,15 @@ class Event(torch.Event):
 def _properties(index: int) -> SimpleNamespace:
     return SimpleNamespace(
         name="Simulated GPU", gcnArchName="Simulated GPU", major=state.capability[0], minor=state.capability[1],
-        total_memory=MEMORY, uuid=uuid.UUID(int=index), is_integrated=False, multi_processor_count=1, warp_size=32,
+        total_memory=MEMORY, uuid=uuid.UUID(int=index), is_integrated=state.page_cache is not None,
+        multi_processor_count=MULTIPROCESSORS, warp_size=32,
         memory_clock_rate=2_619_000, memory_bus_width=5120,  # an H100's; transformers picks its MoE kernel by them
     )  # fmt: skip
+
+
+def _memory_info(index: int) -> tuple[int, int]:
+    free, total = torch._C._accelerator_getMemoryInfo(index)
+    return max(free - (state.page_cache or 0), 0), total
 
 
 def _stream_identity(index: int) -> tuple[int, int, int]:
@@ -70,7 +76,7 @@ def bind_torch_cuda() -> None:
         Event=Event,
         default_generators=tuple(map(native.generator, range(CARDS))),
         device_count=lambda: state.devices,
-        _cudart=SimpleNamespace(cudaMemGetInfo=torch._C._accelerator_getMemoryInfo),
+        _cudart=SimpleNamespace(cudaMemGetInfo=_memory_info),
         _get_device_properties=_properties,
         _exchange_device=_exchange_device,
         _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo needs two distinct functions

@@ -11,17 +11,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tests.simcuda.operators import as_kernel
+from tests.simcuda.operators import as_kernel, require
+from tests.simcuda.state import state
 
 Load = Callable[[ModuleType], None]
 
 _QUANTIZERS = ("quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise")
 
 
+def _as_triton_kernel(name: str, twin: Callable) -> Callable:
+    """Triton compiles a launcher in C at a kernel's first call, which fails in a container that has no compiler."""
+    launch = as_kernel(name, twin)
+
+    def compile_and_launch(*args: object, **kwargs: object) -> object:
+        on_device = any(isinstance(given, Tensor) and given.is_cuda for given in args)
+        require(state.triton_launches or not on_device, "Failed to find C compiler.")
+        return launch(*args, **kwargs)
+
+    return compile_and_launch
+
+
 def _trl_head(module: ModuleType, load: Load) -> None:
     load(module)
     for name in {"_forward_tile", "_backward_tile"} & vars(module).keys():
-        vars(module).update({name: as_kernel(f"trl{name}", vars(module)[name]), "_TRITON_AVAILABLE": False})
+        vars(module).update({name: _as_triton_kernel(f"trl{name}", vars(module)[name]), "_TRITON_AVAILABLE": False})
 
 
 def _bitsandbytes(module: ModuleType, load: Load) -> None:
@@ -44,7 +57,7 @@ def _liger_gate(name: str, activation: Callable, derivative: Callable, module: M
         return a.copy_(d_a), b.copy_(d_b)
 
     load(module)
-    vars(module).update({(full := f"{name}_{f.__name__}"): as_kernel(full, f) for f in (forward, backward)})
+    vars(module).update({(full := f"{name}_{f.__name__}"): _as_triton_kernel(full, f) for f in (forward, backward)})
 
 
 def _liger_rope(module: ModuleType, load: Load) -> None:
@@ -59,7 +72,7 @@ def _liger_rope(module: ModuleType, load: Load) -> None:
         return rotated(q), rotated(k)
 
     load(module)
-    vars(module)["_rope_strided"] = as_kernel("rope", rope)
+    vars(module)["_rope_strided"] = _as_triton_kernel("rope", rope)
 
 
 _GELU = (partial(function, approximate="tanh") for function in (F.gelu, torch.ops.aten.gelu_backward))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.simcuda.copies import HALF, foreach_copy, index_add
 from tests.simcuda.state import native
 
-HALF = (torch.float16, torch.bfloat16)
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
@@ -96,6 +96,22 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
+@kernel("index_add")
+def _index_add(start: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return index_add(start.clone(), *args, **kwargs)
+
+
+def _foreach_copy(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    """Tensors on several devices are copied one at a time, and so exactly."""
+    if len({tensor.device for tensor in (*targets, *sources)}) == 1:
+        as_kernel("_foreach_copy_", foreach_copy)(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
+
+
+kernel("index_add_")(index_add)
+OPERATORS["_foreach_copy_"] = _foreach_copy
 OPERATORS["_efficientzerotensor"] = torch.zeros
 OPERATORS["record_stream"] = lambda tensor, stream: None
 OPERATORS["set_"] = lambda tensor: tensor.set_(tensor.new_empty(0))

@@ -9,16 +9,24 @@ from tests.simcuda.extension import load
 native = load()
 
 MEMORY = int(float(os.environ.get("SIM_MEMORY_GIB", "4")) * 2**30)
+MULTIPROCESSORS = 132  # an H100's
 _VISIBLE = int(os.environ.get("SIM_DEVICES", "1"))
 CARDS = max(_VISIBLE, 2)  # autograd starts a thread for each device only once, so a spare card is there from the start
 
 
 @dataclass
 class State:
-    """A test may change how many `devices` are visible, and their compute `capability`."""
+    """A test may change how many `devices` are visible, their compute `capability`, and whether Triton works."""
 
     devices: int
     capability: tuple[int, ...]
+    triton_launches: bool = True
+    page_cache: int | None = None  # None unless the card shares the host's memory
+
+    def share_host_memory(self, page_cache: int | None) -> None:
+        """As on a GB10, pinned memory is then the card's, and the card counts the host's page cache as used."""
+        self.page_cache = page_cache
+        native.charge_pinned_memory(page_cache is not None)
 
     def syncs(self) -> Counter[str]:
         """How often the host has waited for a device, by operator."""

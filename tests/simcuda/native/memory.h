@@ -72,6 +72,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 
 struct PinnedAllocator final : c10::Allocator {
   struct Pin {
+    std::unique_ptr<Block> charge;
     c10::DataPtr host;
     ~Pin() {
       std::lock_guard held(state.lock);
@@ -79,7 +80,8 @@ struct PinnedAllocator final : c10::Allocator {
     }
   };
   c10::DataPtr allocate(size_t bytes) override {
-    auto* pin = new Pin{c10::GetCPUAllocator()->allocate(bytes)};
+    auto charge = state.charges_pinned ? std::make_unique<Block>(0, "pin_memory", bytes) : nullptr;
+    auto* pin = new Pin{std::move(charge), c10::GetCPUAllocator()->allocate(bytes)};
     std::lock_guard held(state.lock);
     state.pinned[static_cast<const char*>(pin->host.get())] = bytes;
     return owned_by(pin, pin->host.get(), at::kCPU);

@@ -47,6 +47,7 @@ PYBIND11_MODULE(_simcuda, module) {
   });
   module.def("limit", [](DeviceIndex index) { return card(index).limit; });
   module.def("set_limit", [](DeviceIndex index, int64_t bytes) { card(index).limit = bytes; });
+  module.def("charge_pinned_memory", [](bool on) { state.charges_pinned = on; });
   module.def("sync_debug_mode", [] { return state.sync_debug_mode; });
   module.def("set_sync_debug_mode", [](int mode) { state.sync_debug_mode = mode; });
   module.def("resize_storage", [](const Storage& storage, size_t bytes) {

@@ -28,6 +28,7 @@ struct State {
   std::vector<Card> cards;
   Counts launches, syncs;
   std::map<const char*, size_t> pinned;
+  bool charges_pinned = false;  // whether the first card shares the host's memory
   int sync_debug_mode = 0;
 }& state = *new State;  // never destroyed, since tensors may outlive it
 
