@@ -39,6 +39,15 @@ COLUMN_METHODS = ("__init__", "_set_signature_columns_if_needed")  # where a sub
 PIXEL_METHODS = ("training_step", "prediction_step", "compute_ref_log_probs")  # they too are handed a batch
 LOADER_METHODS = ("get_train_dataloader", "_get_dataloader", "_get_train_sampler")
 LOOP_METHODS = ("training_step", "get_batch_samples", "_run_epoch", "_inner_training_loop")
+# Of the methods in `trainers/trl.py`, those that no library need have, and those of trainers with a reference alone.
+_OWN_METHODS = {"_on_accelerator", "_set_up", "_loss_of_calls", "end"}
+_REFERENCE_METHODS = {"_precompute_ref_logps", "_compute_loss", "compute_ref_log_probs"}
+
+
+def library_methods(overrides: type, *, with_reference: bool) -> list[str]:
+    """The methods that a trainer's library must have, because prefpad overrides them."""
+    names = {name for name, value in vars(overrides).items() if inspect.isfunction(value)} - _OWN_METHODS
+    return sorted(names | _REFERENCE_METHODS if with_reference else names - _REFERENCE_METHODS)
 
 
 def overridden(trainer: Trainer, *names: str) -> list[str]:

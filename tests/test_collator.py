@@ -148,6 +148,15 @@ def test_a_long_pair_is_cut_as_a_unit_with_one_warning(tokenizer):
     assert batches[1]["input_ids"][1::2].tolist() == [[1, 12, 13, 20, 21, 22], [1, 12, 13, 30, 2, 0]]
 
 
+@pytest.mark.parametrize(
+    ("tokenizer_options", "options", "message"),
+    [({"pad_token": None}, {}, "pad == EOS"), ({}, {"pad_token_id": 9}, "read on the padding")],
+)
+def test_a_batch_whose_rewards_would_be_read_at_another_token_is_refused(tokenizer_options, options, message):
+    with pytest.raises(PrefPadError, match=message):
+        PrefPadCollator(tiny_tokenizer(**tokenizer_options), **options)([WHOLE[0]])
+
+
 def test_reward_rows_of_exactly_max_length_keep_their_eos(tokenizer):
     batch = PrefPadCollator(tokenizer, max_length=3)([{"chosen_ids": [10, 11, 2], "rejected_ids": [12, 13, 2]}])
     assert batch["input_ids"].tolist() == [[10, 11, 2], [12, 13, 2]]
@@ -158,8 +167,6 @@ def test_reward_rows_of_exactly_max_length_keep_their_eos(tokenizer):
     [
         ({}, {"max_length": 2}, ids([5], [6, 7], [6, 8]), "both sides equal"),
         ({}, {"max_length": 2}, {**ROWS[0], "ref_chosen_logps": 0, "ref_rejected_logps": 0}, "reference log-probs"),
-        ({"pad_token": None}, {}, WHOLE[0], "pad == EOS"),
-        ({}, {"pad_token_id": 9}, WHOLE[0], "read on the padding"),
         ({}, {}, {**ROWS[0], "margin": 1}, '"margin" is left out'),
         ({"chat_template": None}, {}, chat("why"), "for want of a chat template"),
     ],

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -26,8 +26,9 @@ from prefpad.encode.truncate import no_room_error, overlong_error, truncate
 from prefpad.errors import PrefPadError, PrefPadWarning
 from prefpad.notices import printable
 
+_CUDNN_TILE = 128
 _NUMBERS = {"dpo": ("ref_chosen_logps", "ref_rejected_logps"), "reward": ("margin",)}
-_TOPICS = ("side", "mode", "drop", "cut", "equal", "reference", "start", "pad", "eos", "margin", "text", "loss", "KL")
+_TOPICS = ("side", "mode", "drop", "cut", "equal", "reference", "start", "eos", "margin", "text", "loss", "KL")
 
 
 class PrefPadCollator:
@@ -58,7 +59,8 @@ class PrefPadCollator:
         as_chat: Whether plain text gets the chat template. By default it does, unless the row's replies continue its
             prompt. False gives TRL's ids.
         padding_side: "right" or "left". A batch padded on the left comes with `position_ids`.
-        pad_to_multiple_of: Rounds the batch's width up.
+        pad_to_multiple_of: Rounds the batch's width up. "auto" is 128 on an H100 or a B200, where cuDNN's attention
+            gives NaN gradients at some other widths, and None elsewhere.
         vocab_size: Ids from this number up are refused. Defaults to the tokenizer's size.
         task: "dpo" adds `completion_mask` and reference log-probs; "reward" adds `margin`. By default, rows with
             a prompt are for DPO, and whole sequences and text with a `margin` are for a reward model.
@@ -74,7 +76,7 @@ class PrefPadCollator:
         prompt_truncation: str = "start",
         as_chat: bool | None = None,
         padding_side: str = "right",
-        pad_to_multiple_of: int | None = None,
+        pad_to_multiple_of: int | Literal["auto"] | None = "auto",
         vocab_size: int | None = None,
         task: str | None = None,
     ) -> None:
@@ -86,6 +88,8 @@ class PrefPadCollator:
         if tokenizer is not None and not hasattr(tokenizer, "pad_token_id"):
             raise PrefPadError(f"`tokenizer` is {tokenizer!r:.60}; expected a tokenizer, or `pad_token_id=` by name.")
         require_int("pad_token_id", pad_token_id, 0)
+        if pad_to_multiple_of == "auto":
+            pad_to_multiple_of = _CUDNN_TILE if _prefers_cudnn() else None
         require_int("pad_to_multiple_of", pad_to_multiple_of, 1)
         require_int("vocab_size", vocab_size, 1)
         if padding_side not in ("right", "left"):
@@ -141,7 +145,9 @@ class PrefPadCollator:
         collator = cls(
             given,
             pad_token_id=tokenizer.convert_tokens_to_ids(pad_token) if pad_token else None,
-            pad_to_multiple_of=128 if multiple == "auto" else multiple,  # left as "auto" only where TRL picks 128
+            pad_to_multiple_of=_CUDNN_TILE
+            if multiple == "auto"
+            else multiple,  # left as "auto" only where TRL picks 128
             vocab_size=None if model is None else vocabulary_size(model),
             task=None if hasattr(args, "desirable_weight") else task,
         )
@@ -313,27 +319,39 @@ class PrefPadCollator:
             example.prompt = np.array([self._frame.start])
 
     def _check_reward_position(self, examples: list[TokenExample]) -> None:
-        """A decoder's reward is read at the last token that is not its pad token, whatever the mask says."""
+        """A decoder's reward is read at the last token that is not its pad token, whatever the mask says.
+
+        TRL gives the model the tokenizer's pad token. Without a tokenizer, the model may well have another than ours.
+        """
         if self._frame.encoder:
             return
         model_pad = self.pad_token_id if self.tokenizer is None else _own_pad_id(self.tokenizer)
         if model_pad != self.pad_token_id and self.padding_side == "right":
-            self._warn(
-                "pad",
+            raise PrefPadError(
                 f"The pad id {self.pad_token_id} is not the tokenizer's ({model_pad}), so a reward model would be read "
-                "on the padding. Leave `pad_token_id` unset, or set `tokenizer.pad_token` to match.",
+                "on the padding. Leave `pad_token_id` unset, or set `tokenizer.pad_token` to match."
             )
-        elif any(len(side) and side[-1] == model_pad for example in examples for side in example.replies):
-            self._warn(
-                "eos",
-                "A sequence ends with the pad token (pad == EOS), so a reward model is read one token early and cannot "
-                "reward finishing. Set `tokenizer.pad_token` to another token, or use PrefPadRewardTrainer.",
-            )
+        ending = (each for each in examples if any(len(side) and side[-1] == model_pad for side in each.replies))
+        if (example := next(ending, None)) is None:
+            return
+        problem = (
+            f"{example.origin}: a sequence ends with the pad token (pad == EOS), so a reward model would be read one "
+            "token early. Before you build the trainer, set `tokenizer.pad_token` to another token and pass that "
+            "tokenizer as `processing_class`; or use PrefPadRewardTrainer, which does so itself."
+        )
+        if self.tokenizer is not None:
+            raise PrefPadError(problem)
+        self._warn("eos", problem)
 
     def _warn(self, topic: str, message: str) -> None:
         if not self._warned[index := _TOPICS.index(topic)]:
             self._warned[index] = True
             warnings.warn(printable(message), PrefPadWarning, stacklevel=3)
+
+
+def _prefers_cudnn() -> bool:
+    """Whether SDPA tries cuDNN's kernel first on this process's GPU."""
+    return torch.cuda.is_available() and torch.version.hip is None and torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 def _own_pad_id(tokenizer: Tokenizer) -> int | None:

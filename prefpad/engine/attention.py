@@ -5,25 +5,22 @@ The portable ones loop over the segments, with SDPA or with plain matrix product
 """
 
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prefpad.collate.pad import round_up
 from prefpad.engine.flash import WIDEST_HEAD, Segments, Varlen
+from prefpad.engine.gather import gather_rows
 from prefpad.engine.passes import upload
 from prefpad.packing.tree import Tree
 
 _BLOCK = 512  # queries in one masked call, which bounds the mask and lets a window skip old keys
 _CPU_BLOCK = 128  # the same for matrix products on a CPU, whose scores should stay in cache
 _PRODUCT_KEYS = 2048  # products keep their weights for the backward pass, so longer paths go to SDPA
-# cuDNN builds and keeps a graph for each shape, and nearly every segment has a new one.
-_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Form(NamedTuple):
@@ -134,8 +131,7 @@ class TreeAttention:
         dropout: float,
     ) -> Tensor:
         form, kernels, longest = Form.of(query, value, sinks, window, softcap), self.kernels, max(self.key_lengths)
-        slots = self.key_slots.to(key.device)  # layers of one model can sit on several devices
-        key, value = (tensor.index_select(0, slots) for tensor in (key, value))
+        key, value = (gather_rows(tensor, self.key_slots) for tensor in (key, value))
         window = None if window is None or window >= longest else window
         if kernels.varlen is not None and kernels.takes_varlen(form) and not dropout:
             starts_q, starts_k = (starts.to(query.device) for starts in self._starts)
@@ -143,8 +139,7 @@ class TreeAttention:
             return kernels.varlen(query, key, value, sinks, segments, scale, window)
         if form.capped or form.sinks or (kernels.products and longest <= _PRODUCT_KEYS):
             return self._by_products(query, key, value, sinks, scale, window, softcap, dropout)
-        with without_cudnn(query.device):
-            return self._by_sdpa(query, key, value, scale, window, dropout)
+        return self._by_sdpa(query, key, value, scale, window, dropout)
 
     def _by_sdpa(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, drop: float
@@ -248,26 +243,16 @@ def _unmasked(query: Tensor, key: Tensor, value: Tensor, scale: float, window: i
         seen = seen.triu(len(key) - len(query) - window + 1)
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    with without_cudnn(query.device):
-        return F.scaled_dot_product_attention(query, key, value, seen, drop, scale=scale)[0].transpose(0, 1)
-
-
-def without_cudnn(device: torch.device) -> AbstractContextManager[None]:
-    """PyTorch's switch is for the whole process. A step sets it before its backward threads start, so they need not."""
-    return (
-        sdpa_kernel(_NOT_CUDNN) if device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled() else nullcontext()
-    )
+    return F.scaled_dot_product_attention(query, key, value, seen, drop, scale=scale)[0].transpose(0, 1)
 
 
 def products_are_faster(device: torch.device, dtype: torch.dtype) -> bool:
     """With AVX512-BF16 but no AMX, bf16 matrix products run at full speed, and SDPA's own kernel at half of it."""
     if device.type != "cpu" or dtype != torch.bfloat16:
         return False
-    capabilities = cpu_capabilities()
+    capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_bf16")
 
 
 def cpu_capabilities() -> Mapping[str, object]:
-    if hasattr(torch.cpu, "get_capabilities"):
-        return torch.cpu.get_capabilities()
-    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported(), "amx_bf16": torch.cpu._is_amx_tile_supported()}
+    return torch.cpu.get_capabilities()

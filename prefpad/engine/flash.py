@@ -7,12 +7,16 @@ the one that was checked would not be the one that runs. And the log-sum-exp tha
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from prefpad.packing.partition import Size
+
 WIDEST_HEAD = 256
+_QUERY_TILE = 128
 
 
 class Segments(NamedTuple):
@@ -48,6 +52,25 @@ def flash(
     if (width := value.shape[-1]) < key.shape[-1]:
         return flash(query, key, F.pad(value, (0, key.shape[-1] - width)), sinks, segments, scale, window)[..., :width]
     return _Flash.apply(query.contiguous(), key, value, sinks, segments, scale, window)
+
+
+def backward_workspace(layers: np.ndarray, size: Size, multiprocessors: int) -> np.ndarray:
+    """The bytes that the backward kernel takes beside its results. `layers` has each one's heads, key heads and size.
+
+    It sums the queries' gradients in fp32, with a spare tile for each segment. To be deterministic, it keeps a copy of
+    those sums for each of the `multiprocessors` that work on one head. Each head also gets gradients of its own for the
+    keys and values that a group shares.
+
+    >>> backward_workspace(np.array([[32, 8, 128], [0, 0, 0]]), Size(8192, 8192, 0, 0), 0) // 2**20
+    array([259,   0])
+    """
+    heads, key_heads, head_size = layers.T
+    step = np.where(head_size <= 128, 32, 64)
+    rounded = np.ceil(head_size / step) * step
+    copies = np.ceil(multiprocessors / np.maximum(size.segments * heads, 1)).clip(min=1)
+    for_queries = (size.tokens + _QUERY_TILE * size.segments) * heads * (copies * rounded + 1) * 4
+    for_keys = 2 * size.keys * heads * head_size * 2 * (heads != key_heads)
+    return (for_queries + for_keys).astype(np.int64)
 
 
 class _Flash(torch.autograd.Function):

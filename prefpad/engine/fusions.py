@@ -24,6 +24,7 @@ from prefpad.engine.liger import LayerKernels
 
 _ROPE = "apply_rotary_pos_emb"
 _GATES = {"SiLU": "SwiGLU", "SiLUActivation": "SwiGLU", "GELUTanh": "GeGLU"}  # kernels, by the activation's class
+_MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 class Fusions:
@@ -74,6 +75,22 @@ def compiled_layers(layers: list[nn.Module], options: dict[str, object]) -> dict
         return graphs[type(layer)](layer, *args, **kwargs)
 
     return {layer: partial(_checkpointed, run, layer) for layer in layers}
+
+
+def without_cuda_graphs(options: dict[str, Any]) -> dict[str, Any]:
+    """The nearest options for `torch.compile` that record none. Each length of a row would need its own, too.
+
+    >>> without_cuda_graphs({"backend": "inductor", "mode": "max-autotune"})
+    {'backend': 'inductor', 'mode': 'max-autotune-no-cudagraphs'}
+    """
+    changed = dict(options)
+    if options.get("backend") == "cudagraphs":
+        changed["backend"] = "aot_eager"
+    if options.get("mode") in _MODES_WITHOUT_GRAPHS:
+        changed["mode"] = _MODES_WITHOUT_GRAPHS[options["mode"]]
+    if options.get("options", {}).get("triton.cudagraphs"):
+        changed["options"] = {**options["options"], "triton.cudagraphs": False}
+    return changed
 
 
 def _checkpointed(run: Forward, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -49,7 +49,7 @@ class Reference:
         if changed or (reusing and self._reuses % _SPOT_CHECK_EVERY == 0 and self._is_stale([*reusable, *passes][0])):
             what = "weights" if changed else "scores"
             self._say_once(f"The reference's {what} have changed, so it is scored anew, as at each later change.")
-            self._known, self._unshared, self._bytes = {}, [], 0
+            self.forget()
         needed = [bool(self._missing(work)) for work in passes]
         if self.runner.sharded:  # a rank that knows all of its own scores must still take part in the pass
             needed = ranks.gather(needed).max(axis=0).tolist()
@@ -62,6 +62,12 @@ class Reference:
 
         with torch.no_grad(), self.selected() if running else nullcontext():
             yield run
+
+    def forget(self) -> None:
+        self._known = {}
+        self._unshared = []
+        self._arriving = []
+        self._bytes = 0
 
     def share(self) -> None:
         """Send this rank's new scores to the others, because the next epoch may give them its sequences."""

@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedTokenizerBase
 
 from prefpad import compat, ranks
-from prefpad.engine.attention import without_cudnn
 from prefpad.engine.check.layout import SelfCheck, Verdict
 from prefpad.engine.check.probes import Probes
 from prefpad.engine.check.support import unfamiliar_adapter
@@ -64,6 +63,10 @@ class Runner:
     def slots(self) -> Slots:
         return Slots(self.packed, self.limits.multiple)
 
+    @property
+    def _always_offloads(self) -> bool:
+        return self.limits.offload and self._has_host
+
     def self_check(self, sequences: Sequences | None = None) -> SelfCheck:
         return SelfCheck(self.scorer, sequences or Probes(self.scorer, self.tokenizer).branching())
 
@@ -94,9 +97,8 @@ class Runner:
     @contextmanager
     def fast(self) -> Iterator[None]:
         """Compiled layers or fused operations, for passes whose backward pass is also inside the block."""
-        attention = without_cudnn(self.scorer.device) if self.packed else nullcontext()
         fusions = self.scorer.fusions.applied(self.packed and not self._compiled)
-        with compat.with_forwards(self._compiled), fusions, attention:
+        with compat.with_forwards(self._compiled), fusions:
             yield
 
     def plan_training(self, reserved: int, machine: Machine | None = None) -> str:
@@ -104,7 +106,9 @@ class Runner:
         if machine is not None:
             self.scorer.host = HostMemory(machine.host)
         self._always_recomputed, machine = checkpointed_by_fsdp(self.scorer), machine or Machine.of(self.scorer.device)
-        marks, self._has_host = (self._always_recomputed, self.recomputed(Saving())), machine.kind == "cuda"
+        marks, self._has_host = (self._always_recomputed, self.recomputed(Saving())), machine.can_offload
+        if self.limits.offload and machine.shares_host:
+            say("`activation_offloading` is ignored: this GPU shares the host's memory, so it would free nothing.")
         self.training_plan = plan = make_plan(self.footprint, self.limits, machine, reserved, marks)
         saving = self.saving(typical_size(plan.merge, self.limits.max_length)) if plan.merge else Saving()
         recomputed = f"{self.recomputed(saving).sum()} of {len(self._always_recomputed)} layers recomputed"
@@ -139,7 +143,7 @@ class Runner:
         """One pass. It saves as much memory as the plan needs, and with `recompute` is checkpointed as a whole."""
         size = self.slots.size(work.sequences.rows)
         if torch.is_grad_enabled():
-            saving = self.saving(size)
+            saving = self._agreed(self.saving(size))
             self.latest_pass = work.sequences, saving.kept
             self.tokens_trained += size.tokens
             self.largest_estimate = max(self.largest_estimate, self.estimate(size, saving))
@@ -186,7 +190,7 @@ class Runner:
         """The fastest way for a training pass to fit, or else the one that comes closest."""
         if (plan := self.training_plan) is None:
             return Saving()
-        if not self.limits.offload and self.estimate(size, Saving()) <= plan.limit:
+        if not self._always_offloads and self.estimate(size, Saving()) <= plan.limit:
             counts = range(1, sum(layer.gradient_checkpointing for layer in self.scorer.layers) + 1)
             return Saving(bisect_right(counts, plan.room, key=lambda kept: self.estimate(size, Saving(kept))))
         ways = self._ways_to_go_on(size)
@@ -194,6 +198,10 @@ class Runner:
             if (first := bisect_left(group, True, key=lambda way: self.estimate(size, way) <= plan.limit)) < len(group):
                 return group[first]
         return ways[-1]
+
+    def _agreed(self, saving: Saving) -> Saving:
+        """Recomputing a sharded layer may gather its weights again, so all ranks recompute the same ones."""
+        return saving._replace(kept=int(ranks.gather(saving.kept).min())) if self.sharded else saving
 
     def _ways_to_go_on(self, size: Size) -> list[Saving]:
         """With every layer recomputed, fastest first. Copies to the host overlap with the work; tiles add to it."""
@@ -215,7 +223,7 @@ class Runner:
         self._said.add((saving.offloaded > 0, saving.tiled))
         means = [f"the inputs of {saving.offloaded} of {len(self.scorer.layers)} layers wait in host memory"]
         means = means * (saving.offloaded > 0) + ["MLPs and norms run in tiles of tokens"] * saving.tiled
-        asked = self.limits.offload and not saving.tiled
+        asked = self._always_offloads and not saving.tiled
         cause = "`activation_offloading` is on" if asked else f"A pass of {size.tokens:,} tokens is too large to fit"
         say(f"{cause}, so {', and '.join(means)}. Gradients stay the same.")
 
@@ -233,7 +241,7 @@ class Runner:
         if not kept and (alone or (not divisible and plan.hit_oom and size.tokens > (plan.split or 0))):
             if saving == self._ways_to_go_on(size)[-1] if training else estimate > plan.limit:
                 if alone:
-                    raise self._too_long(sequences, size, saving) from None
+                    raise self._too_long(sequences, saving, training) from None
                 return False
             smaller, change = replace(smaller, limit=min(plan.limit, estimate / 2)), "less memory for activations"
         if training:
@@ -243,13 +251,24 @@ class Runner:
         warn(f"Out of memory at {size.tokens} tokens in a pass. Trying again with {change}.")
         return True
 
-    def _too_long(self, sequences: Sequences, size: Size, saving: Saving) -> PrefPadError:
-        (example,), layers = sequences.examples, len(self.scorer.layers)
-        means = "LoRA or 4-bit weights" if saving.tiled else "activation checkpointing, LoRA or 4-bit weights"
-        host = (
-            f" The host had room for the inputs of {saving.offloaded} of {layers} layers, so more RAM would help too."
+    def _too_long(self, sequences: Sequences, saving: Saving, training: bool) -> PrefPadError:
+        """The advice names only what the run does not do yet."""
+        (example,) = sequences.examples
+        model, layers = self.scorer.base, len(self.scorer.layers)
+        quantized = getattr(model, "is_quantized", False)
+        unused = {
+            "activation checkpointing": training and not self.recomputed(Saving()).any(),
+            "LoRA": training and not self.scorer.adapted,
+            "half-precision weights": model.dtype == torch.float32 and not quantized,
+            "4-bit weights": not quantized,
+        }
+        means = " or ".join(name for name, would_help in unused.items() if would_help)
+        message = (
+            f"{example.origin}: out of memory on this one {example.noun} of {Slots(packed=True).count(sequences.rows)} "
+            f"tokens, whose longest sequence has {max(len(row.ids) for row in sequences.rows)}. Lower `max_length`, or "
+            f"{f'free memory with {means}' if means else 'use a device with more memory'}."
         )
-        return PrefPadError(
-            f"{example.origin}: out of memory on this one {example.noun} of {size.tokens} tokens. Lower `max_length`, "
-            f"or free memory with {means}.{host * (saving.tiled and self._has_host and saving.offloaded < layers)}"
-        )
+        if training and saving.tiled and self._has_host and saving.offloaded < layers:
+            held = f"{saving.offloaded} of {layers} layers"
+            message += f" The host had room for the inputs of {held}, so more RAM would help too."
+        return PrefPadError(message)

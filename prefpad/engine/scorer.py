@@ -26,6 +26,7 @@ from prefpad.encode.limits import position_limit
 from prefpad.engine import route, structure
 from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.fusions import Fusions
+from prefpad.engine.gather import gather_rows
 from prefpad.engine.heads import Head
 from prefpad.engine.images import PlacedImages
 from prefpad.engine.memory import tiles
@@ -34,6 +35,7 @@ from prefpad.engine.memory.plan import Saving
 from prefpad.engine.passes import Pass, Scores, upload
 from prefpad.engine.tower import Tower
 from prefpad.engine.unfold import Paths, on_distinct_tokens, on_paths
+from prefpad.models.precision import forbid_cudnn_attention
 from prefpad.packing.sequences import Padding, pad_right
 
 if TYPE_CHECKING:
@@ -87,6 +89,7 @@ class Scorer:
         autocast: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`model` is a transformers model, or a PEFT model around one. Inputs and scores lie on `device`."""
+        forbid_cudnn_attention()
         self.model = model
         self.adapted = adapted = hasattr(model, "peft_config") and hasattr(model, "get_base_model")
         self.base: PreTrainedModel = self.model.get_base_model() if adapted else model
@@ -154,7 +157,7 @@ class Scorer:
             else:
                 output = self.backbone(**inputs, **({} if staged.attention is None else {route.ROUTE_KEY: taken}))
                 states = output.last_hidden_state.flatten(0, 1)
-                hidden = states.index_select(0, staged.indices[0].to(states.device))
+                hidden = gather_rows(states, staged.indices[0])
                 scores = self.head.read(self.base, hidden, staged.indices, work.sequences, statistics)
             scores = scores if zero is None else scores._replace(values=scores.values + zero.to(scores.values))
             return scores._replace(aux_loss=self._aux_losses(output, staged, saving.tiled)) if staged.routed else scores

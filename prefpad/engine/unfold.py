@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from prefpad.compat import Forward
+from prefpad.engine.gather import gather_rows
 from prefpad.engine.route import with_detours
 from prefpad.packing.paths import group_by_length, lay_out
 from prefpad.packing.tree import Tree
@@ -35,13 +36,13 @@ class Group(NamedTuple):
         return isinstance(value, Tensor) and value.shape[:2] == self.slots.shape
 
     def from_tree(self, row: Tensor) -> Tensor:
-        return _take(row.squeeze(0), self.slots.view(-1)).unflatten(0, self.slots.shape)
+        return gather_rows(row.squeeze(0), self.slots.view(-1)).unflatten(0, self.slots.shape)
 
     def owned(self, rows: Tensor) -> Tensor:
         return _take(rows.flatten(0, 1), self.owners)
 
     def from_owned(self, owned: Tensor) -> Tensor:
-        return _take(owned, self.sources).unflatten(0, self.slots.shape)
+        return gather_rows(owned, self.sources).unflatten(0, self.slots.shape)
 
 
 class Paths:
@@ -124,13 +125,14 @@ def on_distinct_tokens(group: Group, missed: Callable[[], None], forward: Forwar
     def unfold(value: Tensor) -> Tensor:
         if value.shape[:2] == (1, count):
             return group.from_owned(value.squeeze(0))
-        return _take(value, group.sources) if value.shape[:1] == (count,) else value
+        return gather_rows(value, group.sources) if value.shape[:1] == (count,) else value
 
     own_args, own_kwargs = tree_map_only(Tensor, lambda value: group.owned(value)[None], (args, kwargs))
     return tree_map_only(Tensor, unfold, forward(*own_args, **own_kwargs))
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:
+    """For an index that names no row twice."""
     return rows.index_select(0, index.to(rows.device))  # layers of one model can sit on several devices
 
 

@@ -1,4 +1,4 @@
-"""How coarsely a forward pass rounds."""
+"""How coarsely a forward pass rounds, and the switches of PyTorch that bear on its numbers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,17 +17,26 @@ def compute_dtype(model: PreTrainedModel, device: torch.device) -> torch.dtype:
     return next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in used), torch.float32)
 
 
+def forbid_cudnn_attention() -> None:
+    """On an H100 or a B200, SDPA tries cuDNN's kernel first, and that kernel cannot be trusted.
+
+    It gives NaN gradients for a masked batch of some widths (pytorch/pytorch#196678), corrupts batched generation
+    (pytorch/pytorch#193893), and builds a graph for each new shape. The switch stays off for the whole process, because
+    a backward pass must recompute a layer with the kernel of its forward pass, on whichever thread it runs.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def uses_tf32() -> bool:
-    """PyTorch 2.9 brought a second switch, and refuses to read the first once the second has been used."""
-    matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+    """PyTorch refuses to read its older switch, `allow_tf32`, once this one has been used."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @contextmanager
 def keeping_tf32(*, unless: bool = False) -> Iterator[None]:
     """When asked to compile, transformers and accelerate each turn TF32 on for the whole process. This undoes that."""
     was_on, matmul = uses_tf32(), torch.backends.cuda.matmul
-    switches = [(owner, owner.fp32_precision) for owner in (torch.backends, matmul) if hasattr(owner, "fp32_precision")]
+    switches = [(owner, owner.fp32_precision) for owner in (torch.backends, matmul)]
     try:
         yield
     finally:

@@ -20,6 +20,7 @@ class Size(NamedTuple):
     attended: int
     scored: int
     images: int = 0  # the tokens of its distinct images, for which a vision tower runs
+    segments: int = 1  # the tree's, or the padded rows
 
     @property
     def terms(self) -> np.ndarray:
@@ -38,20 +39,21 @@ class Slots:
         """
         >>> rows = [TokenSequence(np.array(ids), np.array([2])) for ids in ([1, 2, 3, 4], [1, 2, 5])]
         >>> Slots(packed=True).size(rows)
-        Size(tokens=5, keys=7, attended=17, scored=2, images=0)
+        Size(tokens=5, keys=7, attended=17, scored=2, images=0, segments=2)
         >>> Slots(packed=False).size(rows)
-        Size(tokens=8, keys=8, attended=32, scored=2, images=0)
+        Size(tokens=8, keys=8, attended=32, scored=2, images=0, segments=2)
         """
         scored = sum(len(row.targets) for row in rows)
         images = sum({image.key: image.tokens for row in rows if row.images for image in row.images.rows[0]}.values())
         if not self.packed:
             width = round_up(max(len(row.ids) for row in rows), self.multiple)
-            return Size(len(rows) * width, len(rows) * width, len(rows) * width**2, scored, images)
+            return Size(len(rows) * width, len(rows) * width, len(rows) * width**2, scored, images, len(rows))
         ordered = sorted((row.ids for row in rows), key=np.ndarray.tobytes, reverse=True)
         lengths = np.array([len(ids) for ids in ordered])
         new = lengths - [0, *(shared_length(a, b) for a, b in pairwise(ordered))]
         tokens = round_up(int(new.sum()), self.multiple)
-        return Size(tokens, int(lengths[new > 0].sum()), int(new @ lengths), min(scored, tokens), images)
+        segments = int((new > 0).sum() + (tokens > new.sum()))  # the padding is one
+        return Size(tokens, int(lengths[new > 0].sum()), int(new @ lengths), min(scored, tokens), images, segments)
 
     def count(self, rows: Sequence[TokenSequence]) -> int:
         return self.size(rows).tokens

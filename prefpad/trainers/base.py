@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from importlib.metadata import version
 from typing import ClassVar
 
 from datasets import Dataset, IterableDataset
@@ -18,6 +19,7 @@ from prefpad.encode.stream import EncodedStream
 from prefpad.engine.heads import Head
 from prefpad.errors import PrefPadError
 from prefpad.methods.base import Batch, Method
+from prefpad.models.precision import forbid_cudnn_attention
 from prefpad.models.sharding import FsdpSettings
 from prefpad.notices import say, warn
 from prefpad.packing.sequences import Sequences
@@ -34,6 +36,7 @@ from prefpad.trainers.precompute import Precompute
 from prefpad.trainers.record import Recorder, reference_name, starting_point
 from prefpad.trainers.setup import Arguments
 from prefpad.trainers.steps import Steps
+from prefpad.trainers.targets import give_default_targets
 from prefpad.trainers.trl import Overrides, Parts
 
 ComputeMetrics = Callable[[EvalPrediction], dict[str, float]]
@@ -70,6 +73,8 @@ class PrefPadTrainer(Overrides):
     def _construct(self, init: Callable[..., None], given: Arguments, packing: bool | None) -> None:
         """Run TRL's constructor `init` on the arguments that were `given`, with our set-up before and after."""
         warn_of_untested()
+        self._require_bases()
+        forbid_cudnn_attention()
         args, options = given["args"], Options.of(given["args"])
         if args.world_size > 1 or FsdpSettings(args).wanted:
             require_ranks()
@@ -102,6 +107,7 @@ class PrefPadTrainer(Overrides):
             blocks.enter_context(compat.swapped(args, **hidden))
             self._run_trl(init, given, options)
         parts.data.holds_out = False
+        _allow_unused_tower(self.model, args)
         if not self.is_fsdp_enabled and not self.is_deepspeed_enabled:  # those place the model when training starts
             parts.engines.check()
         if options.packing and not parts.engines.plain and (self.is_fsdp_enabled or parts.engines.packed):
@@ -110,9 +116,21 @@ class PrefPadTrainer(Overrides):
             self.ref_model = None  # our copy has done its work
             parts.engines.forget_unused()
 
+    def _require_bases(self) -> None:
+        """An override of a method that the libraries have renamed would never be called, and nothing would show it."""
+        stock = super(Overrides, self)
+        for name in compat.library_methods(Overrides, with_reference=self._head.generates):
+            if not hasattr(stock, name):
+                raise PrefPadError(
+                    f"prefpad overrides `{name}`, which the trainers of TRL {version('trl')} and transformers "
+                    f"{version('transformers')} do not have, so it would train wrongly. Upgrade prefpad, or install "
+                    "the versions in its constraints.txt."
+                )
+
     def _make_parts(self, given: Arguments, options: Options, *, trls_collator: bool) -> Parts:
         args, once, by_name = given["args"], cache(warn), isinstance(given["model"], str)
         tokenizer, models = setup.resolve(given, options, reward=not self._head.generates, trls_collator=trls_collator)
+        give_default_targets(given["peft_config"], given["model"])
         settings = settings_from_config(args, given["model"].config, generates=self._head.generates)
         asks_for_columns = not args.remove_unused_columns or compat.overridden(self, *compat.COLUMN_METHODS)
         data = TrainerData(
@@ -132,7 +150,7 @@ class PrefPadTrainer(Overrides):
         return Parts(
             *(data, loaders, engines, Steps(self, engines, self._method, self._score_ahead)),
             Evaluation(self, engines, looks_ahead=options.use_spare_memory),
-            Precompute(self, engines, loaders, self._reference_columns, options.use_spare_memory),
+            Precompute(self, engines, loaders, self._reference_columns, options.use_spare_memory, data.images),
             Checkpoints(self, recorder, options),
         )
 
@@ -163,6 +181,8 @@ class PrefPadTrainer(Overrides):
             setup.put_on_device(self)
             if parts.data.images is not None and parts.data.has_images:
                 self._take_images(parts.data.images)
+            held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+            parts.engines.check_lengths([data for data in (self.train_dataset, *held_out) if data is not None])
             parts.engines.set_up()
             sharder.finish()
 
@@ -191,6 +211,13 @@ class PrefPadTrainer(Overrides):
 def default_config(config_class: type, model: str | PreTrainedModel, suffix: str) -> TrainingArguments:
     name = model if isinstance(model, str) else model.config.name_or_path
     return config_class(f"{name.rstrip('/').rpartition('/')[2] or 'model'}-{suffix}")
+
+
+def _allow_unused_tower(model: PreTrainedModel, args: TrainingArguments) -> None:
+    """Text gives a vision tower no gradient, and DDP would wait for one. TRL allows for that only given a processor."""
+    reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
+    if "vision_config" in model.config.sub_configs and args.ddp_find_unused_parameters is None and not reentrant:
+        args.ddp_find_unused_parameters = True
 
 
 def _unwrap_image_data(given: Arguments, options: Options, reason: str) -> None:

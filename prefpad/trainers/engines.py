@@ -21,6 +21,7 @@ from prefpad.collate.images import IMAGES
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.table import id_columns
 from prefpad.engine.check.support import obstacle_to_merging, rope_threshold, unfamiliar_adapter
+from prefpad.engine.fusions import without_cuda_graphs
 from prefpad.engine.heads import Head
 from prefpad.engine.memory.plan import Limits, parse_budget
 from prefpad.engine.passes import Scores
@@ -36,6 +37,7 @@ from prefpad.notices import say, warn
 from prefpad.packing.sequences import Sequences
 from prefpad.trainers.batches import on_host, read_everywhere
 from prefpad.trainers.config import Options
+from prefpad.trainers.data import column
 
 _TOKEN_ARGUMENTS = MODEL_INPUTS | {"return_dict", "labels", "fused_lm_head", "output_router_logits"}
 _REWARD_ARGUMENTS = MODEL_INPUTS | {"return_dict", "margin"}
@@ -102,14 +104,27 @@ class Engines:
         plugin = self.trainer.accelerator.state.dynamo_plugin
         if plugin.backend != DynamoBackend.NO:
             options = {"backend": plugin.backend.value.lower(), "mode": plugin.mode, "options": plugin.options}
-            self._compile_options = {key: value for key, value in options.items() if value not in (None, "default")}
+            asked = {key: value for key, value in options.items() if value not in (None, "default")}
+            self._compile_options = without_cuda_graphs(asked)
+            if self._compile_options != asked:
+                say("Layers are compiled without CUDA graphs, which cannot be recorded inside a checkpointed layer.")
             plugin.backend = DynamoBackend.NO
-        threshold = rope_threshold(self.policy.scorer.config)
-        if threshold and (self.max_length or np.inf) > threshold:
-            warn(
-                f"This model rescales all positions once any sequence in a batch passes {threshold} tokens. A score "
-                f"then depends on the others, and can differ from TRL's. Set `max_length` to {threshold} to avoid that."
-            )
+
+    def check_lengths(self, datasets: list[object]) -> None:
+        """Dynamic and long RoPE rescale all of a batch's positions once one of its sequences passes a threshold."""
+        threshold = rope_threshold(self.trainer.model.config.get_text_config())
+        if not threshold or (self.max_length or np.inf) <= threshold:
+            return
+        stored = [data for data in datasets if isinstance(data, Dataset) and "length" in data.column_names]
+        if len(stored) == len(datasets) and all(column(data, "length").max() <= threshold for data in stored):
+            return
+        problem = (
+            f"This model rescales all positions once any sequence in a batch passes {threshold} tokens, so a score "
+            f"would depend on the other rows. Set `max_length` to {threshold}"
+        )
+        if self.options.self_check:
+            raise PrefPadError(f"{problem}, or, to train anyway, set `self_check=False`.")
+        self.warn_once(f"{problem} to avoid that.")
 
     def take_images(self, encoder: ImageEncoder) -> None:
         """Have the engine run the vision towers, or else stand aside. This comes before `set_up`."""
@@ -230,7 +245,7 @@ class Engines:
         if runner.scorer.tower is not None:
             runner.scorer.tower.refresh(model)
         for note in verdict.notes:
-            warn(note)
+            self.warn_once(note)
         if self._compile_options is not None:
             runner.compile(self._compile_options)
             if not runner.scorer.layers:
@@ -271,6 +286,8 @@ def _answer_call(
     given = {name: value for name, value in kwargs.items() if value is not None and value is not False}
     given |= zip(("input_ids", "attention_mask", "positional arguments"), args, strict=False)
     found = _sequences_of_call(runner, given, replies)
+    if runner.sharded and not ranks.everywhere(not isinstance(found, str)):  # the two ways make other collective calls
+        found = found if isinstance(found, str) else "Another rank's batch is not one for the engine"
     if isinstance(found, str):
         if torch.is_grad_enabled():  # not for generating, nor for the logits that `compute_metrics` gets
             warn_once(f"{found}, so it takes TRL's own padded path.")

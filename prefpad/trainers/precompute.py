@@ -35,6 +35,7 @@ class Precompute:
     loaders: Loaders
     columns: tuple[str, ...]
     use_spare_memory: bool
+    images: ImageEncoder | None
     _fingerprint: str | None = None
     _stamp: Hashable = None
     _computed: list[Dataset] = field(default_factory=list)
@@ -62,8 +63,8 @@ class Precompute:
         with ranks.failing_together():
             if weights is not None and trainer.accelerator.is_main_process:
                 settings = [getattr(trainer, "ld_alpha", None), trainer.accelerator.mixed_precision]
-                if holds_images(dataset):
-                    settings += [ids_fingerprint(dataset), ImageEncoder(trainer.processing_class).fingerprint]
+                if self.images is not None and holds_images(dataset):
+                    settings += [ids_fingerprint(dataset), self.images.pixel_fingerprint]
                 key = digest([self._collated_fingerprint(dataset), weights, settings])
                 found = [load_reference(key)]
         if (logps := broadcast_object_list(found)[0]) is not None:

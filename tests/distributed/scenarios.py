@@ -24,6 +24,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from prefpad import PrefPadError, ranks
+from prefpad.engine.memory.plan import Saving
+from prefpad.engine.scorer import Scorer
 from prefpad.models.weights import local_part
 from tests.tiny import FAMILIES, VOCAB, text_pairs, tiny_model, tiny_tokenizer
 from tests.tiny_vision import IN_LANGUAGE_MODEL, image_pairs, tiny_processor, tiny_vlm
@@ -132,7 +134,7 @@ class Allocations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.alive, self.peak = {}, 0
+        self.alive, self.peak = weakref.WeakSet(), 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if DTensor in types:
@@ -140,10 +142,10 @@ class Allocations(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         given = {id(storage) for storage in storages((args, kwargs))}
         for storage in storages(result):
-            if id(storage) not in given and id(storage) not in self.alive:
-                self.alive[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.alive.pop, id(storage))
-                self.peak = max(self.peak, sum(list(self.alive.values())))
+            if id(storage) not in given and storage not in self.alive:
+                self.alive.add(storage)
+                # FSDP frees a gathered weight by resizing its storage, so each size is read anew.
+                self.peak = max(self.peak, sum(each.nbytes() for each in list(self.alive)))
         return result
 
 
@@ -202,6 +204,37 @@ def resuming_from_other_ranks(folder):
         return str(error)
 
 
+def with_little_memory(folder):
+    """Each rank's memory lets it keep another number of layers. The losses, and the numbers that it kept."""
+    trainer, kept = trainer_for(folder, folder / "tight", *SCENARIOS["head"]), set()
+    runner, run = trainer._parts.engines.policy, Scorer.run_inside
+
+    def noting(scorer, *args, saving, **kwargs):
+        kept.update([saving.kept] if torch.is_grad_enabled() and trainer.state.global_step else [])
+        return run(scorer, *args, saving=saving, **kwargs)
+
+    runner.saving = lambda size: Saving(kept=1 + dist.get_rank())
+    with patch.object(Scorer, "run_inside", noting):
+        trainer.train()
+    return {"kept": sorted(kept), "history": trainer.state.log_history}
+
+
+def damaged_gather(folder):
+    """The error under ZeRO-3 if rank 1 gets a wrong value in rank 0's part of each weight."""
+    from deepspeed.runtime.zero import GatheredParameters
+
+    def damaging(self, enter=GatheredParameters.__enter__):
+        enter(self)
+        self.params[0].data.view(-1)[0] += dist.get_rank()
+
+    trainer = trainer_for(folder, folder / "damaged", *SCENARIOS["head"])
+    try:
+        with patch.object(GatheredParameters, "__enter__", damaging):
+            trainer.train()
+    except PrefPadError as error:
+        return str(error)
+
+
 def main(folder, *names):
     folder, found = Path(folder), {}
     for name in names:
@@ -210,6 +243,10 @@ def main(folder, *names):
             found[name] = peaks(folder)
         elif name == "other_ranks":
             found[name] = resuming_from_other_ranks(folder)
+        elif name == "little_memory":
+            found[name] = with_little_memory(folder)
+        elif name == "damaged":
+            found[name] = damaged_gather(folder)
         elif name == "waits":
             found[name] = waits_outside_of_collectives(folder)
         else:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.distributed import scenarios
+from tests.distributed.runs import series
 from tests.distributed.scenario_runs import Launch
 
 pytestmark = pytest.mark.slow
@@ -50,3 +52,12 @@ def test_deepspeed(tmp_path, stage, held):
     for name in names:
         assert all(found[name]["deepspeed"] for found in launch.ranks)
         launch.assert_equals_one_process(name, held=held)
+
+
+def test_zero3s_ranks_recompute_the_same_layers_and_stop_at_a_damaged_gather(tmp_path):
+    launch = Launch(tmp_path, "deepspeed_zero3", ["little_memory", "damaged"])
+    expected = scenarios.train(tmp_path, "head", tmp_path / "one")["history"]
+    for found in launch.ranks:
+        assert found["little_memory"]["kept"] == [1]
+        assert series(found["little_memory"]["history"], "loss") == pytest.approx(series(expected, "loss"), rel=2e-4)
+        assert "gathers other weights than were loaded" in found["damaged"]

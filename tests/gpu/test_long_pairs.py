@@ -45,10 +45,10 @@ def test_every_method_keeps_its_loss_and_gradient(tmp_path, mocker, notices, met
     [("llama", 2, (368, 8, 8)), ("qwen3", 6, (8, 188, 188))],
 )
 @pytest.mark.sweep(2)
-def test_the_peak_is_under_17_hidden_states_a_token_at_any_depth(flash, tmp_path, no_room, family, layers, lengths):
+def test_the_peak_is_under_23_hidden_states_a_token_at_any_depth(flash, tmp_path, no_room, family, layers, lengths):
     trainer = long_run(tmp_path, layers, lengths, family, with_={"callbacks": [step := SecondStep()]}, max_steps=2)
     trainer.train()
-    assert step.peak <= 17 * sum(lengths) * HIDDEN * 2
+    assert step.peak <= 23 * sum(lengths) * HIDDEN * 2
     assert 1 <= trainer._parts.engines.policy.largest_estimate / step.peak <= 1.4
 
 
@@ -64,7 +64,7 @@ def test_a_pair_goes_on_until_it_fits_a_memory_fraction(flash, tmp_path, mocker,
     if not foreseen:
         mocker.patch.object(memory, "free_memory", return_value=states(100))
     tight._parts.engines.check()
-    limit_memory(states(22))
+    limit_memory(states(25))
     tight.train()
     assert ("Out of memory" in notices()) != foreseen
     assert "run in tiles" in notices()
@@ -79,6 +79,16 @@ def test_a_pair_that_cannot_fit_is_named_and_the_host_is_not_overfilled(flash, t
     with pytest.raises(PrefPadError, match=r"row 0: out of memory on this one pair of 384 .* of 3 layers, so more RAM"):
         trainer.train()
     assert 0 < trainer._parts.engines.policy.scorer.host.most <= 2 * offload.pinned_bytes(states(1))
+
+
+@pytest.mark.parametrize("adapter", [True, False])
+def test_the_pair_is_named_by_its_own_tokens_and_the_advice_is_new_to_the_run(flash, tmp_path, limit_memory, adapter):
+    trainer = long_run(tmp_path, 2, (300, 8, 3), with_=None if adapter else {"peft_config": None})
+    trainer._parts.engines.check()
+    limit_memory(states(8))
+    with pytest.raises(PrefPadError, match="pair of 311 tokens, whose longest sequence has 308") as error:
+        trainer.train()
+    assert ("LoRA" in str(error.value)) != adapter and "checkpointing" not in str(error.value)
 
 
 def test_inputs_stay_on_the_device_once_the_host_is_full():

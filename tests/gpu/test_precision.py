@@ -95,4 +95,3 @@ def test_a_card_without_flash_attention_stays_packed_in_fp16(old_card, tmp_path,
         losses.append(logged(trainer) + logged(trainer, "grad_norm"))
     assert "run on the tree, by SDPA" in notices()
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
-    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -5,10 +5,12 @@ import math
 
 import peft
 import pytest
+import torch
 from datasets import Dataset
 from peft import get_peft_model
 
 from tests.tiny import text_pairs, tiny_model, uneven_pairs
+from tests.tiny_vision import tiny_vlm
 from tests.trainers import adapters
 from tests.trainers.twins import build, logged, lora, whole_run
 
@@ -86,3 +88,18 @@ def test_kto_has_the_whole_base_as_reference_too(tmp_path):
 def test_an_adapter_that_mixes_rows_by_less_than_bf16_rounds_is_not_packed(tmp_path):
     given = {"model": tiny_model().bfloat16(), "peft_config": adapters.adapter_config("lily", tmp_path)}
     assert not build(tmp_path, with_=given, bf16=True)._parts.engines.packed
+
+
+@pytest.mark.parametrize("family", ["idefics3", "olmo2"])
+def test_where_peft_has_no_default_the_adapter_goes_on_the_language_models_linear_layers(tmp_path, notices, family):
+    def model():
+        return tiny_vlm(family) if family == "idefics3" else tiny_model(family)
+
+    with pytest.raises(ValueError, match="target_modules"):
+        get_peft_model(model(), peft.LoraConfig())
+    build(tmp_path, with_={"model": model(), "peft_config": peft.LoraConfig()}).save_model()
+    loaded = peft.PeftModel.from_pretrained(model(), tmp_path)
+    linear = [name for name, part in model().get_decoder().named_modules() if isinstance(part, torch.nn.Linear)]
+    assert len(loaded.targeted_module_names) == len(linear) == 14
+    assert not any("vision" in name for name in loaded.targeted_module_names)
+    assert notices().count("PEFT has no default layers") == 1

@@ -18,11 +18,12 @@ from trl import DPOTrainer, KTOTrainer, RewardTrainer
 from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head
 
 import prefpad
-from prefpad import PrefPadDPOTrainer, PrefPadKTOTrainer, PrefPadRewardTrainer, compat
+from prefpad import PrefPadDPOTrainer, PrefPadError, PrefPadKTOTrainer, PrefPadRewardTrainer, compat
 from prefpad.engine.logprobs import TokenScores
 from prefpad.engine.passes import Scores
 from prefpad.engine.route import Route
 from prefpad.methods import kto
+from prefpad.trainers.trl import Overrides
 from tests.stacks import checkpoint_activations
 from tests.tiny import text_pairs, tiny_model
 from tests.trainers.twins import LOSSES, build, lora, one_step
@@ -98,11 +99,25 @@ def test_every_method_that_we_override_takes_what_trls_takes(ours, theirs):
         if name != "__init__" and getattr(theirs, name, method) is not method
     ]
     assert {"compute_loss", "training_step", "prediction_step", "_prepare_dataset", "save_model"} <= set(overridden)
+    required = compat.library_methods(Overrides, with_reference=theirs is not RewardTrainer)
+    assert set(overridden) - {"end"} == set(required)
     for name in overridden:
         stock = getattr(Trainer if name == "training_step" else theirs, name)  # TRL's own takes *args
         names = list(inspect.signature(stock).parameters)
         inspect.signature(getattr(ours, name)).bind(*names)
         inspect.signature(getattr(ours, name)).bind(**dict.fromkeys(names))
+
+
+@pytest.mark.parametrize(
+    ("task", "owner", "name"),
+    [("dpo", Trainer, "_run_epoch"), ("reward", Trainer, "_save_rng_state"), ("kto", KTOTrainer, "_compute_loss")],
+)
+def test_a_trainer_is_not_built_on_a_library_that_has_renamed_what_we_override(
+    tmp_path, monkeypatch, task, owner, name
+):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(PrefPadError, match=f"prefpad overrides `{name}`, which the trainers of TRL"):
+        build(tmp_path, task)
 
 
 def test_a_model_is_built_from_its_config_and_fake_tensors_take_no_memory():

@@ -3,6 +3,7 @@
 A kernel runs apart from the model, so that it adds nothing to the gradients and makes no collective call.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from prefpad.engine.attention import Form, Kernels, TreeAttention
 from prefpad.engine.flash import Varlen
 from prefpad.engine.liger import KernelCall, KernelCase, Operation
+from prefpad.engine.logprobs import Kernel, LogitMap, chunked_head
+from prefpad.engine.memory.free import is_out_of_memory
 from prefpad.packing.tree import Tree, plan_tree
 
 _WINDOW = 5  # a model's own window is longer than a probe, and a long one would hide an error of one token
@@ -35,14 +38,37 @@ def checked_kernels(
 
 def checked_layer_kernels(calls: Mapping[KernelCase, KernelCall]) -> tuple[dict[KernelCase, Operation], list[str]]:
     """The kernel for each case that has a right one, and a line for each kernel that failed or is missing."""
-    trusted, faults = {}, dict[str, str]()
+    trusted: dict[KernelCase, Operation] = {}
+    failed: dict[str, list[str]] = defaultdict(list)
     for case, call in calls.items():
         found = {kernel: _layer_fault(kernel, call) for kernel in call.candidates}
         if right := [kernel for kernel, fault in found.items() if fault is None]:
             trusted[case] = right[0]
         elif found:
-            faults[case.name] = str(found[call.candidates[0]])
-    return trusted, [f"Liger's {name} kernel {fault}, so the plain layer is used." for name, fault in faults.items()]
+            failed[str(found[call.candidates[0]])].append(case.name)
+    named = {fault: " and ".join(dict.fromkeys(names)) for fault, names in failed.items()}
+    return trusted, [f"Liger's {name} kernel {fault}, so the plain layer is used." for fault, name in named.items()]
+
+
+def head_fault(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What goes wrong when the kernel scores a few tokens of a small, random head, or None."""
+
+    def outcome(head: Kernel) -> list[Tensor]:
+        random = torch.Generator().manual_seed(0)
+        hidden = torch.randn(16, 64, generator=random).to(device, dtype).requires_grad_()
+        weight = (torch.randn(256, 64, generator=random) / 8).to(device, dtype)
+        scores = head(hidden, weight, None, torch.arange(16, device=device), LogitMap(), True).log_probs
+        return [scores, *torch.autograd.grad(scores.sum(), hidden)]
+
+    with torch.inference_mode(False), torch.enable_grad():
+        try:
+            found = outcome(kernel)
+        except Exception as error:  # Triton has errors of its own, as where it finds no C compiler
+            if is_out_of_memory(error):
+                raise
+            return _raised(error)
+        number = _first_mismatch(found, outcome(chunked_head), _TOLERANCE)
+    return None if number is None else f"gave a wrong {'gradient' if number else 'output'}"
 
 
 def attention_by_path(inputs: list[Tensor], paths: list[np.ndarray], window: int | None) -> Tensor:
@@ -124,4 +150,4 @@ def _first_mismatch(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance
 
 
 def _raised(error: Exception) -> str:
-    return f"raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return f"raised {type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"

@@ -18,10 +18,11 @@ from prefpad import compat, ranks
 from prefpad.collate.pad import positions
 from prefpad.engine.attention import Kernels, products_are_faster
 from prefpad.engine.check import support
-from prefpad.engine.check.kernel import checked_kernels, checked_layer_kernels
+from prefpad.engine.check.kernel import checked_kernels, checked_layer_kernels, head_fault
 from prefpad.engine.flash import find_varlen
-from prefpad.engine.heads import Alone
+from prefpad.engine.heads import Alone, TokenHead
 from prefpad.engine.liger import KernelCall, KernelCase
+from prefpad.engine.logprobs import chunked_head
 from prefpad.engine.memory.free import is_out_of_memory
 from prefpad.engine.passes import Pass, upload
 from prefpad.engine.scorer import Layout, Scorer
@@ -94,6 +95,7 @@ class SelfCheck:
         self._row = max(range(len(paths)), key=lambda row: (len(paths[row]) > sequences.width // 2, paths[row][-1]))
         self._gradient: Tensor | None = None
         self._noise: float | None = None
+        self._errors: dict[Layout, str] = {}
         with _without_dropout(scorer):
             alone = [
                 self._alone_with_gradient(row) if number == self._row else self._alone(row)
@@ -105,6 +107,7 @@ class SelfCheck:
     def choose(self, against_packing: str | None = None) -> Verdict:
         """Set the scorer to the fastest layout that is right. If none is, the verdict's difference is not `ok`."""
         scorer, notes = self.scorer, list[str]()
+        triton_works = self._choose_head(notes)
         native = support.needs_own_forward(scorer)
         unshared = native or against_packing or support.obstacle_to_sharing(scorer)
         reason = unshared or support.obstacle_to_packing(scorer)
@@ -112,16 +115,18 @@ class SelfCheck:
             with scorer.fusions.kernels.observed() as calls:
                 difference, reason = self._try(Layout.PACKED)
             if difference is not None:
-                difference = self._choose_layer_kernels(calls, self._choose_kernels(difference, notes), notes)
+                difference = self._choose_kernels(difference, notes)
+                difference = self._choose_layer_kernels(calls if triton_works else {}, difference, notes)
                 return Verdict(Layout.PACKED, None, support.packed_detail(scorer), difference, notes)
         if unshared is None and (difference := self._try(Layout.UNFOLDED)[0]) is not None and scorer.keep_shared():
-            return Verdict(Layout.UNFOLDED, reason, support.UNFOLDED_DETAIL, difference)
+            return Verdict(Layout.UNFOLDED, reason, support.UNFOLDED_DETAIL, difference, notes)
         if native is None and (difference := self._try(Layout.PADDED)[0]) is not None:
-            return Verdict(Layout.PADDED, reason, difference=difference)
+            return Verdict(Layout.PADDED, reason, difference=difference, notes=notes)
         difference = self._allow_for_noise(self.measure(Layout.NATIVE))
         if native is None and difference.ok:
-            reason = unshared or support.OWN_HEAD
-            notes.append("Its head does more than a linear layer, so whole logits are kept, which takes more memory.")
+            cause = self._errors.get(Layout.PADDED, support.OWN_HEAD)
+            reason = unshared or cause
+            notes.append(f"{cause[0].upper()}{cause[1:]}, so whole logits are kept, which takes more memory.")
         return Verdict(Layout.NATIVE, reason, difference=difference, notes=notes)
 
     def measure(self, layout: Layout, kernels: Kernels | None = None) -> Difference:
@@ -159,7 +164,7 @@ class SelfCheck:
         except Exception as error:  # whatever a model that is not built for this may raise
             if is_out_of_memory(error):
                 raise
-            reason = f"a {layout} pass raised {type(error).__name__}: {error}"
+            reason = self._errors[layout] = f"a {layout} pass raised {type(error).__name__}: {error}"
         if ranks.everywhere(reason is None):
             difference = difference if kernels and kernels.products else self._allow_for_noise(difference)
             if not difference.mean <= difference.allowed:
@@ -169,6 +174,16 @@ class SelfCheck:
             if ranks.everywhere(reason is None):
                 return difference, None
         return None, reason or f"the {layout} pass failed its check on another rank"
+
+    def _choose_head(self, notes: list[str]) -> bool:
+        """TRL's head is tried apart, or its error would be blamed on each layout in turn. False if it has failed."""
+        head = self.scorer.head
+        if not isinstance(head, TokenHead) or head.kernel is chunked_head or self.device.type == "cpu":
+            return True
+        if (fault := head_fault(head.kernel, self.device, self.dtype)) is not None:
+            self.scorer.head = TokenHead(chunked_head)
+            notes.append(f"TRL's Triton head {fault}. So prefpad's own head is used, and no other Triton kernel.")
+        return fault is None
 
     def _choose_kernels(self, with_sdpa: Difference, notes: list[str]) -> Difference:
         """A faster kernel is taken on every rank or on none, because under FSDP a pass is made of collective calls."""

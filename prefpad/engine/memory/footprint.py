@@ -90,7 +90,20 @@ def measure_footprint(
     rest = fitted[-1] + [fixed, *Size(each_slot, 0, 0, each_scored).terms[1:]]
     tower = TowerBytes() if scorer.tower is None else tower_bytes(scorer.tower, width, max_length)
     others = logit_bytes, logit_tokens, casts, embedding, tied, gathered
-    return Footprint(layers, inputs, backward, tiled, rest, *others, tower)
+    deterministic = scorer.device.type == "cuda" and torch.are_deterministic_algorithms_enabled()
+    multiprocessors = torch.cuda.get_device_properties(scorer.device).multi_processor_count if deterministic else 0
+    return Footprint(layers, inputs, backward, tiled, _flash_layers(scorer), rest, *others, tower, multiprocessors)
+
+
+def _flash_layers(scorer: Scorer) -> np.ndarray:
+    """From the attention calls of the latest pass."""
+    forms = dict(scorer.last_route.calls if scorer.last_route else [])
+    found = np.zeros((len(scorer.layers), 3), dtype=np.int64)
+    for row, layer in zip(found, scorer.layers, strict=True):
+        for form in (forms[part] for part in layer.modules() if part in forms):
+            if scorer.kernels.takes_varlen(form):
+                row[:] = form.heads, form.key_heads, form.head_dim
+    return found
 
 
 def tower_bytes(tower: Tower, width: int, max_length: int | None) -> TowerBytes:

@@ -30,10 +30,24 @@ class Machine(NamedTuple):
     free: int | None
     host: int
     several: bool
+    shares_host: bool = False  # whether a GPU's memory is the host's, as on a GB10
 
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
-        return cls(device.type, free_memory(device), free_host_memory(), ranks.several())
+        return cls(device.type, free_memory(device), free_host_memory(), ranks.several(), shares_host_memory(device))
+
+    @property
+    def can_offload(self) -> bool:
+        return self.kind == "cuda" and not self.shares_host
+
+    @property
+    def survives_shortage(self) -> bool:
+        """Other ranks would be left waiting, and a process that exhausts the host's memory is killed."""
+        return self.kind != "cpu" and not self.several and not self.shares_host
+
+
+def shares_host_memory(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -51,6 +65,8 @@ def free_memory(device: torch.device) -> int | None:
     """The bytes that this process can still allocate, or None on a device that does not say."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
+        if shares_host_memory(device):  # CUDA counts the page cache as used, though the host would give it up
+            free = free_host_memory()
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
         return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
     return free_host_memory() if device.type == "cpu" else None

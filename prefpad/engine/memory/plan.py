@@ -10,6 +10,7 @@ import torch
 
 from prefpad import ranks
 from prefpad.encode.settings import require_int
+from prefpad.engine.flash import backward_workspace
 from prefpad.engine.memory.free import Machine
 from prefpad.errors import PrefPadError
 from prefpad.models.weights import local_part
@@ -19,8 +20,7 @@ Budget = int | Literal["auto"] | None
 # Marks the layers that are always recomputed, and all that can be. Both are None for passes without gradients.
 Recomputed = tuple[np.ndarray, np.ndarray] | tuple[None, None]
 
-# The share of free memory that is planned with; the rest covers fragmentation. Only one process on a GPU can recover
-# from a shortage: other ranks are left waiting, and a CPU process is killed.
+# The share of free memory that is planned with; the rest covers fragmentation.
 _SHARE, _CAUTIOUS_SHARE = 0.8, 0.6
 # A pass of the first size keeps the device busy, so it is worth recomputing to reach it. Past the second, a larger
 # pass gains nothing.
@@ -66,12 +66,13 @@ class TowerBytes(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """Each row of an array holds a fixed number of bytes, and then the bytes for each term of a `Size`."""
+    """Each row of bytes holds a fixed number, and then the bytes for each term of a `Size`."""
 
     layers: np.ndarray  # a row for each layer, when it keeps its activations
     inputs: np.ndarray  # the same, when it is checkpointed and keeps only its input
     backward: np.ndarray  # what its backward pass needs on top of its activations
     tiled: np.ndarray  # its activations and its backward pass together, when its MLP and norms run in tiles
+    flash: np.ndarray  # its heads, key heads and head size if FlashAttention serves it, and otherwise zeros
     outside: np.ndarray  # what the embedding, the final norm and the head keep, and the head's working memory
     logit_bytes: int  # for each token whose logits the head holds
     logit_tokens: int  # the most tokens whose logits it holds at once
@@ -80,6 +81,7 @@ class Footprint:
     tied: bool  # the head's part of that gradient then waits through the whole backward pass
     gathered: int  # whole copies of sharded weights
     tower: TowerBytes = field(default_factory=TowerBytes)
+    multiprocessors: int = 0  # the GPU's, if its kernels must be deterministic
 
     def peak(self, size: Size, checkpointed: np.ndarray | None, offloaded: int = 0, tiled: bool = False) -> float:
         """The bytes of a pass. `checkpointed` marks the layers that are recomputed, or is None with no gradients."""
@@ -92,6 +94,9 @@ class Footprint:
         in_tower = self.tower.working * min(size.images, self.tower.tokens)
         if checkpointed is None:
             return _MARGIN * (max(in_layer.max(initial=0), in_head, in_tower) + self.casts) + self.gathered
+        if self.flash.any():  # by then the MLP's activations are gone, as if it had run in tiles
+            workspace = backward_workspace(self.flash, size, self.multiprocessors)
+            in_layer = np.maximum(in_layer, np.where(workspace > 0, self.tiled @ terms + workspace, 0))
         held = np.where(checkpointed, self.inputs @ terms, layers)
         held[:offloaded] *= ~checkpointed[:offloaded]
         moving = (self.inputs @ terms).max() if offloaded else 0  # the input that is on its way
@@ -141,7 +146,7 @@ def make_plan(
         if asked == "auto":
             raise PrefPadError(f'`max_batch_tokens="auto"` cannot measure memory on {machine.kind}. Give a number.')
         return Plan(split=asked)
-    share = _SHARE if machine.kind != "cpu" and not machine.several else _CAUTIOUS_SHARE
+    share = _SHARE if machine.survives_shortage else _CAUTIOUS_SHARE
     room = share * (free - reserved)
     enough, most = _CPU_TOKENS if machine.kind == "cpu" else _GPU_TOKENS
 
@@ -163,4 +168,4 @@ def make_plan(
 
 def typical_size(tokens: int, max_length: int | None) -> Size:
     """A pass of long sequences, half of each being a prompt that two of them share. Any token may be an image's."""
-    return Size(tokens, 4 * tokens // 3, tokens * min(tokens, max_length or 1024), 2 * tokens // 3, tokens)
+    return Size(tokens, 4 * tokens // 3, tokens * min(tokens, max_length or 1024), 2 * tokens // 3, tokens, segments=2)
