@@ -91,6 +91,7 @@ def test_a_yaml_file_tells_its_recipe_and_gets_the_precision_of_a_gpu(flags, tmp
     [
         ("--gpu-memory 0", "must be above 0"),
         ("--card Z80", "Choose the nearest of"),
+        ("--card V100 --bf16 true", "The V100 has no bf16"),
         ("--config missing.yaml", "missing.yaml"),
         ("--load_in_4bit", "Add --use_peft"),
         ("--load_in_8bit --use_peft", "only bitsandbytes' 4 bits"),
@@ -102,3 +103,21 @@ def test_a_yaml_file_tells_its_recipe_and_gets_the_precision_of_a_gpu(flags, tmp
 def test_what_cannot_be_planned_is_refused(prefpad, flags, more, message):
     status, output, errors = prefpad("plan", "--gpu-memory", 24, *flags, *more.split())
     assert (status, output) == (1, "") and message in errors
+
+
+def test_a_card_brings_its_memory_its_precision_and_its_rate(plan, prefpad, flags):
+    t4, a100 = (plan("--use_peft", *more) for more in (["--gpu-memory", 16], ["--card", "A100 80GB"]))
+    assert (t4["card"], t4["tflops"], t4["usable"]) == ("T4", 8.1, 15360 * 2**20 - 10**9)  # with no bf16, in fp32
+    assert (a100["card"], a100["tflops"], a100["usable"]) == ("A100-80", 312, 80 * 2**30 - 10**9)
+    status, output, _ = prefpad("plan", *flags, "--use_peft", "--gpu-memory", 80)
+    assert status == 0 and "on 1 x H100" in output and "For the A100-80, give --card" in output
+
+
+def test_deterministic_kernels_need_more_memory_and_a_shared_memory_gains_nothing_by_offloading(plan, tmp_path):
+    row = {"prompt_ids": [7] * 12_000, "chosen_ids": [8] * 12_000, "rejected_ids": [9] * 12_000}
+    long = ["--dataset_name", write_rows(tmp_path / "long.jsonl", [row] * 2), "--max_length", 24_000]
+    long += ["--use_peft", "--dtype", "bfloat16", "--gpu-memory", 11]
+    usual, strict = (plan(*long, "--card", "H100", "--full_determinism", on) for on in (False, True))
+    copy_of_dq = 36_000 * WIDTH * 4
+    assert strict["needed"] - usual["needed"] >= copy_of_dq
+    assert usual["offloaded"] > 0 == plan(*long, "--card", "GB10")["offloaded"]

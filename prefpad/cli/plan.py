@@ -17,7 +17,9 @@ PLAN_CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 def plan(
     context: typer.Context,
-    gpu_memory: Annotated[float, typer.Option(metavar="GB", help="Each card's memory, as it is sold: 24, 48, 80.")],
+    gpu_memory: Annotated[
+        float | None, typer.Option(metavar="GB", help="Each card's memory, as it is sold. By default, that of --card.")
+    ] = None,
     config: Annotated[str | None, typer.Option(metavar="FILE", help="A recipe's YAML file. Flags win over it.")] = None,
     gpus: Annotated[int, typer.Option(help="The GPUs of all nodes together.", min=1)] = 1,
     recipe: Annotated[
@@ -27,7 +29,7 @@ def plan(
         Literal["auto", "ddp", "fsdp"], typer.Option(help="For several GPUs. auto takes DDP if it fits, or else FSDP.")
     ] = "auto",
     card: Annotated[
-        str | None, typer.Option(help="The card for the hours, such as A100. By default, one with that memory.")
+        str | None, typer.Option(help="The card, such as T4 or A100-80. By default, one with that memory.")
     ] = None,
     host_memory: Annotated[
         float | None, typer.Option(metavar="GB", help="Free host memory for each GPU. By default, twice the card's.")
@@ -38,13 +40,15 @@ def plan(
 
     It also takes any flag of the recipes, such as --model_name_or_path, --dataset_name and --use_peft.
     """
-    from prefpad.planning.cards import CARDS, Hardware, nearest_card
+    from prefpad.planning.cards import CARDS, Hardware, find_card
 
+    if gpu_memory is None and card is None:
+        raise PrefPadError("Name the GPU: give --card, such as A100-80, or --gpu-memory in GB, such as 24.")
+    name = find_card(card, gpu_memory)
+    gpu_memory = CARDS[name].memory if gpu_memory is None else gpu_memory
     host_memory = 2 * gpu_memory if host_memory is None else host_memory
     if not (gpu_memory > 0 and host_memory >= 0 and isfinite(gpu_memory + host_memory)):
         raise PrefPadError("--gpu-memory must be above 0, and --host-memory at least 0. Give them in GB, such as 24.")
-    if (name := (card or nearest_card(gpu_memory)).upper().replace(" ", "")) not in CARDS:
-        raise PrefPadError(f"The card {card!r} is unknown. Choose the nearest of {', '.join(CARDS)}.")
 
     with redirect_stdout(sys.stderr):  # libraries print too
         from prefpad.planning.advice import Advisor
@@ -52,8 +56,9 @@ def plan(
         from prefpad.report.plan import plan_sections
         from prefpad.report.terminal import print_sections
 
-        hardware = Hardware(gpu_memory, gpus, host_memory, name)
-        advisor = Advisor(Run(recipe, [*(["--config", config] if config else []), *context.args]), hardware, strategy)
+        hardware = Hardware(gpu_memory, gpus, host_memory, name, named=card is not None)
+        flags = [*(["--config", config] if config else []), *context.args]
+        advisor = Advisor(Run(recipe, flags, name), hardware, strategy)
         found = advisor.outlook
         change = None if found.fits else advisor.smallest_change()
     if as_json:

@@ -8,8 +8,6 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as _HAS_DEFAULT_TARGETS
-
 from prefpad.encode.images import ImageEncoder
 from prefpad.models.sharding import FsdpSettings
 from prefpad.notices import repeating
@@ -56,7 +54,9 @@ class Advisor:
                 return self._without_needless(groups, hardware)
         if cut := self._cut(groups, share=0.125):
             return cut
-        cards = sorted({size for size, _ in CARDS.values() if size > hardware.gpu_memory})
+        cards = sorted(
+            {card.memory for card in CARDS.values() if card.memory > hardware.gpu_memory and not card.shares_host}
+        )
         larger = [replace(hardware, gpus=hardware.gpus * times) for times in (2, 4, 8)]
         larger += [replace(one, gpu_memory=size) for one in (hardware, larger[-1]) for size in cards]
         return next((self._without_needless(groups, one) for one in larger if self._fits(groups, one)), None)
@@ -75,8 +75,9 @@ class Advisor:
         if run.method.needs_reference and not run.adapter and not args.sync_ref_model and self.sample.count:
             yield ["--precompute_ref_log_probs"]
         if not run.adapter:
-            named = run.recipe.model.lora_target_modules or run.config.model_type in _HAS_DEFAULT_TARGETS
-            yield ["--use_peft", *([] if named else ["--lora_target_modules", "all-linear"])]
+            yield ["--use_peft"]
+        if not run.mixed and not CARDS[run.card].bf16:
+            yield ["--fp16", "true", "--dtype", "float16"]
         if run.mixed and run.loading.get("dtype", "float32") == "float32":
             yield ["--dtype", str(run.mixed).removeprefix("torch.")]
         if not run.quantization:
@@ -109,7 +110,7 @@ class Advisor:
         """One for each strategy in turn, unless what lasts through the run already exceeds the card."""
         flags = list(chain(*groups))
         with repeating():
-            run = Run(self.run.task, [*self.run.flags, *flags]) if flags else self.run
+            run = Run(self.run.task, [*self.run.flags, *flags], self.run.card) if flags else self.run
         for sharded in self._shardings(hardware, "fsdp" if self.strategy == "fsdp" else strategy):
             if sum((planner := self._planner(run, flags, sharded)).lasting(run, hardware.gpus)) < hardware.usable:
                 yield planner.outlook(run, self.sample, hardware)

@@ -71,6 +71,7 @@ class Outlook:
     steps: int
     tokens: int
     trl_tokens: int
+    tflops: float  # the card's peak rate in the run's precision
     hours: tuple[float, float]
     tower: str | None = None  # "frozen" or "trained", if the data has images
 
@@ -166,7 +167,9 @@ class Planner:
             in_training = forward + 2 - self.scorer.adapted + run.checkpoints
             shown = sum(size.images for size in trained)
             work += _tower_operations(tower) * shown * (in_training if tower.trained else first_epoch)
-        seconds = work * scale / (CARDS[hardware.card][1] * 1e12 * hardware.gpus)
+        card = CARDS[hardware.card]
+        tflops = card.half_rate if run.mixed or self.scorer.base.dtype.itemsize == 2 else card.fp32_rate
+        seconds = work * scale / (tflops * 1e12 * hardware.gpus)
         as_in_trl = (part for b in sample.usual for part in (halves(b) if isinstance(method, KTO) else [b]))
         return Outlook(
             fits=bool(fits),
@@ -188,6 +191,7 @@ class Planner:
             steps=total_steps,
             tokens=round(scale * sum(size.tokens for size in chain(trained, scored_only))),
             trl_tokens=round(scale * sum(padded.count(part.rows) for part in as_in_trl if part.rows)),
+            tflops=tflops,
             hours=(seconds / 3600 / USED_SHARE[0], seconds / 3600 / USED_SHARE[1]),
             tower=None if tower is None else "trained" if tower.trained else "frozen",
         )
@@ -217,7 +221,10 @@ class Planner:
             width = (run.mixed or self.scorer.base.dtype).itemsize
             runner.footprint = replace(self.footprint, tower=tower_bytes(self.scorer.tower, width, run.max_length))
         free = hardware.usable - sum(lasting) + gradients + lasting.optimizer
-        machine = Machine("cuda", free, int(hardware.host_memory * GB), hardware.gpus > 1)
+        card = CARDS[hardware.card]
+        if args.full_determinism:
+            runner.footprint = replace(runner.footprint, multiprocessors=card.multiprocessors)
+        machine = Machine("cuda", free, int(hardware.host_memory * GB), hardware.gpus > 1, card.shares_host)
         runner.plan_training(reserved_bytes(self.trained, False) // parts, machine)
         return runner
 

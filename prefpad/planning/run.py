@@ -28,6 +28,7 @@ from prefpad.models.loading import RESTORED, adapter_config, load_config, separa
 from prefpad.models.processors import tokenizer_and_processor
 from prefpad.notices import repeating, say, warn
 from prefpad.packing.sequences import Sequences, TokenSequence
+from prefpad.planning.cards import CARDS
 from prefpad.recipes import dpo, kto, reward
 from prefpad.trainers import config
 from prefpad.trainers.arguments import names_given
@@ -41,13 +42,18 @@ SAMPLE_ROWS = 1024
 
 
 class Run:
-    def __init__(self, task: str | None, flags: Sequence[str]) -> None:
+    def __init__(self, task: str | None, flags: Sequence[str], card: str = "H100") -> None:
+        self.card = card
         given = names_given(list(flags), "bf16", "fp16")
         self.task, self.flags = task or _task_of(given), list(flags)
         chosen = given.get("bf16") is not None or str(given.get("fp16")).lower() in ("true", "t", "yes", "y", "1")
-        precision = [] if chosen else ["--bf16", "true"]  # the default on a GPU
+        precision = [] if chosen else ["--bf16", str(CARDS[card].bf16)]  # the default on that GPU
         self.recipe = RECIPES[self.task]([*flags, *precision, "--use_cpu", "--tf32", "false"])
         self.args, self.given = self.recipe.config, self.recipe.model_arguments()
+        if self.args.bf16 and not CARDS[card].bf16:
+            raise PrefPadError(
+                f"The {card} has no bf16. Add --bf16 false --fp16 true, or name another card with --card."
+            )
         if self.args.deepspeed:
             raise PrefPadError("DeepSpeed cannot be planned. Leave `deepspeed` out: ZeRO-3 needs about what FSDP does.")
         if self.task == "dpo":

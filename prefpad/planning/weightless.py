@@ -37,7 +37,9 @@ from prefpad.engine.scorer import Layout, Scorer
 from prefpad.engine.tower import FeatureCache, Tower, obstacle_to_tower
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import check_dtype, class_for, disable_functional_dropout
+from prefpad.planning.cards import CARDS
 from prefpad.planning.run import Run
+from prefpad.trainers.targets import give_default_targets
 
 # CUDA's autocast computes these in fp32, and the CPU's leaves them as they are.
 _IN_FP32 = {"softmax", "log_softmax", "layer_norm", "group_norm", "softplus", "pow", "__pow__", "rsqrt", "exp", "log"}
@@ -62,7 +64,9 @@ def build(run: Run, *, sharded: bool) -> PreTrainedModel | PeftModel:
             quantizer.preprocess_model(model, dtype=dtype, device_map=None)
             quantizer.postprocess_model(model)
         try:
-            model = get_peft_model(model, copy.deepcopy(run.adapter)) if run.adapter else model
+            adapter = copy.deepcopy(run.adapter)
+            give_default_targets(adapter, model)
+            model = get_peft_model(model, adapter) if adapter else model
         except ValueError as error:
             raise PrefPadError(str(error)) from error
 
@@ -102,7 +106,7 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def scorer_for(run: Run, model: PreTrainedModel | PeftModel, pad_id: int, images: ImageEncoder | None = None) -> Scorer:
-    """In the layout that the self-check is expected to choose, with the kernels of an Ampere GPU or a later one."""
+    """In the layout that the self-check is expected to choose, with the kernels that the run's card has."""
     mixed, head = run.mixed, TokenHead(_like_trls_kernel) if run.generates else RewardHead()
     scorer = Scorer(model, head, pad_id, torch.device("cpu"), partial(torch.autocast, "cpu", mixed, bool(mixed)))
     scorer.config.pad_token_id = pad_id
@@ -116,7 +120,8 @@ def scorer_for(run: Run, model: PreTrainedModel | PeftModel, pad_id: int, images
         layout = Layout.NATIVE
     elif layout is not Layout.NATIVE and (not run.args.packing or run.args.neftune_noise_alpha is not None):
         layout = Layout.PADDED
-    scorer.use(layout, Kernels(flash if mixed or scorer.base.dtype.itemsize == 2 else None))
+    in_half = mixed or scorer.base.dtype.itemsize == 2
+    scorer.use(layout, Kernels(flash if in_half and CARDS[run.card].bf16 else None))
     return scorer
 
 

@@ -2,7 +2,7 @@
 
 from prefpad.data.counts import counted
 from prefpad.planning.advice import Change
-from prefpad.planning.cards import CARDS, GB, USED_SHARE, Hardware
+from prefpad.planning.cards import GB, USED_SHARE, Hardware
 from prefpad.planning.outlook import Outlook
 from prefpad.report.sections import Section
 
@@ -36,8 +36,10 @@ def plan_sections(found: Outlook, hardware: Hardware, change: Change | None) -> 
     length = [
         f"{counted(found.steps, 'step')} compute {found.tokens:,} tokens, where TRL computes {found.trl_tokens:,}.",
         f"Estimate: {fastest} to {slowest} hours on {hardware.gpus} x {hardware.card}, assuming {USED_SHARE[1]:.0%} to "
-        f"{USED_SHARE[0]:.0%} of its {CARDS[hardware.card][1]} TFLOPS in bf16. Evaluation and saving come on top.",
+        f"{USED_SHARE[0]:.0%} of its {found.tflops:g} TFLOPS in this precision. Evaluation and saving come on top.",
     ]
+    if others := [name for name in hardware.alike if name != hardware.card]:
+        length.append(f"Other cards have as much memory. For the {' or '.join(others)}, give --card.")
     return [
         Section(f"This {found.recipe} run {'fits' if found.fits else 'does not fit'} {where}", notes=notes),
         Section("Memory", ["on each GPU", "GB"], [[name, _gb(size)] for name, size in parts], range(1, 2)),
