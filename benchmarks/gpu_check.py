@@ -3,8 +3,8 @@
     python benchmarks/gpu_check.py [--tiny]
 
 1. DPO's speed and peak memory against TRL, with random weights, LoRA, and 2 x 8 pairs of HH's lengths a step.
-   Then the same for 16 pairs with images, on a Qwen3-VL.
-2. The tests that compare losses and gradients on the card's kernels.
+   Then the same for 16 pairs with images, on a Qwen3-VL. Each side is timed three times, for 3 seconds or more.
+2. The tests that compare losses and gradients on the card's kernels, and FSDP's gather of 4-bit weights.
 3. The other GPU tests.
 
 Each result is printed and appended to report.md as it comes. Whatever a deadline leaves out is listed as not run.
@@ -25,7 +25,7 @@ from gpu_worker import ROOT, Card, GpuTest, Result, Status, Worker, WorkerEnded
 
 # These deadlines are in seconds from the start, so time that one part leaves goes to the next. The last of them leaves
 # 15 seconds of the 8 minutes for ending the processes.
-LARGE_MODEL_ENDS, TEXT_ENDS, SPEED_ENDS, PARITY_ENDS, ALL_ENDS = 150, 215, 275, 385, 465
+LARGE_MODEL_ENDS, TEXT_ENDS, SPEED_ENDS, PARITY_ENDS, ALL_ENDS = 190, 280, 330, 415, 465
 SIDE_SECONDS, TEST_SECONDS, SLOW_TEST_SECONDS = 90, 45, 120
 RESTART_SECONDS = 60  # a test may have to wait this long for its process to import everything
 

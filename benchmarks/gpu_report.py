@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from contenders import BEST, DEFAULT, LATER, OURS, TUNED
 from gpu_worker import Card, Result, Status
@@ -50,7 +51,14 @@ class Report:
         if self.failures:
             self.say("", f"These failed, and {self.log.name} has the details:", "")
             self.say(*(f"- `{name}`" for name in self.failures))
-        columns = ["Pairs a second", "÷ TRL default", "÷ TRL at its best", "Peak GiB", "Plan's estimate, GiB", "Loss"]
+        columns = [
+            "Pairs a second (range)",
+            "÷ TRL default",
+            "÷ TRL at its best",
+            "Peak GiB",
+            "Plan's estimate, GiB",
+            "Loss",
+        ]
         rows = [row for model, sides in self.sides.items() for row in _speed_rows(model, sides)]
         self._table(["Model", "Side", *columns, "Note"], rows)
         counts = {part: Counter(result.status for result in found.values()) for part, found in self.parts.items()}
@@ -66,9 +74,28 @@ class Report:
         self.say("", lines[0], "|---" * len(header) + "|", *lines[1:])
 
 
+class Rate(NamedTuple):
+    """The median of a side's timings, and their range."""
+
+    median: float
+    slowest: float
+    fastest: float
+
+    @classmethod
+    def of(cls, result: Result, prefix: str = "") -> "Rate":
+        return cls(*(result.figures[prefix + name] for name in ("pairs_per_second", "slowest", "fastest")))
+
+    def over(self, other: "Rate") -> "Rate":
+        """The range holds the ratio of any timing of one to any of the other."""
+        return Rate(self.median / other.median, self.slowest / other.fastest, self.fastest / other.slowest)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.slowest:.2f}–{self.fastest:.2f})"
+
+
 def _speed_rows(model: str, measured: dict[str, Result]) -> list[list[str]]:
     sides = dict(measured)
-    rates = {name: result.figures["pairs_per_second"] for name, result in sides.items() if result.figures}
+    rates = {name: Rate.of(result) for name, result in sides.items() if result.figures}
     if tuned := [name for name in TUNED if name in rates]:
         best = max(tuned, key=rates.__getitem__)
         alone = "the only tuned side that ran" if len(tuned) < len(TUNED) else ""
@@ -76,16 +103,17 @@ def _speed_rows(model: str, measured: dict[str, Result]) -> list[list[str]]:
         sides[BEST], rates[BEST] = replace(sides[best], note=note), rates[best]
     if OURS in rates:
         sides[LATER] = replace(sides[OURS], note="it reuses the reference's scores")
-        rates[LATER] = sides[OURS].figures["later_pairs_per_second"]
+        rates[LATER] = Rate.of(sides[OURS], "later_")
     rows = []
     for name, result in sorted(sides.items(), key=lambda entry: entry[0].startswith(OURS)):
         figures, note = result.figures, _first_line(result.note)
         if not figures:
             rows.append([model, name, *[""] * 6, ": ".join(filter(None, [result.status, note]))])
             continue
-        ratios = [f"{rates[name] / rates[other]:.2f}" if other in rates else "" for other in (DEFAULT, BEST)]
+        baselines = [rates.get(other) for other in (DEFAULT, BEST)]
+        ratios = ["1" if base is rates[name] else str(rates[name].over(base)) if base else "" for base in baselines]
         memory = [f"{figures[key] / 1024:.2f}" if key in figures else "" for key in ("peak_mib", "estimated_mib")]
-        rows.append([model, name, f"{rates[name]:.2f}", *ratios, *memory, f"{figures['loss']:.4f}", note])
+        rows.append([model, name, str(rates[name]), *ratios, *memory, f"{figures['loss']:.4f}", note])
     return rows
 
 

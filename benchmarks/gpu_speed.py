@@ -21,6 +21,7 @@ from contenders import checkpointing
 from gpu_worker import Card, Result, Status, connect
 
 PACKAGES = ("prefpad", "transformers", "trl", "peft", "accelerate", "bitsandbytes", "triton")
+WINDOW_SECONDS = 3
 LEAK_BYTES = 256 << 20  # cuBLAS keeps smaller workspaces for good
 
 
@@ -56,7 +57,7 @@ def find_card(tiny: bool) -> Card | str:
 def measure(shape: Shape | VisionShape, name: str, recompute: bool, *, bf16: bool, tiny: bool) -> Result:
     # These import transformers, which must come after the simulated device.
     import harness
-    import side
+    import steady
     import synthetic
 
     with tempfile.TemporaryDirectory() as folder:
@@ -77,7 +78,7 @@ def measure(shape: Shape | VisionShape, name: str, recompute: bool, *, bf16: boo
             job |= {"rows": rows, "processor": None}
         if recompute:
             job["settings"] |= checkpointing(True)
-        figures = side.measure(job)
+        figures = steady.measure(job, 0 if tiny else WINDOW_SECONDS)
     if not figures:
         return Result(Status.FAILED, "out of memory") if job["library"] == "prefpad" else Result(Status.OUT_OF_MEMORY)
     if not 0 < figures["loss"] < math.inf:  # transformers logs a NaN as 0

@@ -29,7 +29,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Result:
-    """What became of a side or a test. The `figures` are those of `side.measure`."""
+    """What became of a side or a test. The `figures` are those of `steady.measure`."""
 
     status: Status
     note: str = ""

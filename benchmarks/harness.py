@@ -79,7 +79,7 @@ def sample(source: str, model: str, count: int, size: int, *, whole_prompts: boo
     They are taken as runs of neighbours in length, so that sorted batches are as tight as over the whole file.
     """
     pairs = list(open_source(source).pairs_only().examples(counts := RowCounts()))
-    encoder = Encoder(AutoTokenizer.from_pretrained(model), EncodeSettings(overlong="drop"))
+    encoder = Encoder(AutoTokenizer.from_pretrained(model), EncodeSettings(overlong="drop", as_chat=False))
     rows, texts = [], []
     for pair in pairs:
         for encoded in encoder.encode([pair], counts):

@@ -55,7 +55,7 @@ def tokenizing(pairs: Any, tokenizer: Any, folder: str, args: argparse.Namespace
 
     def prefpad() -> Any:
         os.environ["PREFPAD_CACHE"] = tempfile.mkdtemp(dir=folder)
-        return prepare_cached(open_source(pairs).pairs_only(), tokenizer, EncodeSettings(max_length=None)).dataset
+        return prepare_cached(open_source(pairs).pairs_only(), tokenizer, EncodeSettings(None, as_chat=False)).dataset
 
     theirs, ours = (work().select_columns(list(ID_COLUMNS)).to_list() for work in (trl, prefpad))
     if theirs != ours:

@@ -109,6 +109,8 @@ def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
     settings = dict(job["settings"])
     if not hasattr(TrainingArguments, "activation_checkpointing"):  # before transformers 5.23 it has only its old name
         settings.pop("activation_checkpointing", None)
+    if job["library"] == "prefpad":
+        settings["as_chat"] = False  # so that plain text has the ids that TRL gives it
     config = config_class(
         folder,
         train_sampling_strategy="sequential",

@@ -123,7 +123,8 @@ def test_the_table_accounts_for_every_side_on_a_small_old_card(script, tmp_path,
         if side.startswith("TRL, ") and not recompute:
             return Result(Status.OUT_OF_MEMORY)
         rate = {"prefpad": 8, "TRL default": 2, "TRL, sorted batches": 4, "TRL, one pair a batch": 3}[side]
-        figures = {"pairs_per_second": rate, "later_pairs_per_second": 9, "peak_mib": 1024, "loss": 0.7}
+        figures = {"pairs_per_second": rate, "slowest": rate - 1, "fastest": rate + 1, "peak_mib": 1024, "loss": 0.7}
+        figures |= {"later_pairs_per_second": 9, "later_slowest": 9, "later_fastest": 9}
         return Result(Status.PASSED, figures=figures | ({"estimated_mib": 1536} if side == "prefpad" else {}))
 
     card = records.Card("Tesla T4", "7.5", 15 << 30, 14 << 30, False, False, {"torch": "2.13"})
@@ -134,7 +135,7 @@ def test_the_table_accounts_for_every_side_on_a_small_old_card(script, tmp_path,
     text = report.path.read_text()
     assert report.failures == ["Llama 3.2 3B: prefpad, no spare memory"]
     assert "Llama 3 8B was not run" in text and "measured in fp16" in text
-    assert "| Llama 3.2 3B | prefpad | 8.00 | 4.00 | 2.00 | 1.00 | 1.50 | 0.7000 |" in text
+    assert "| prefpad | 8.00 (7.00–9.00) | 4.00 (2.33–9.00) | 2.00 (1.40–3.00) | 1.00 | 1.50 | 0.7000 |" in text
     assert "| FAILED: RuntimeError: a \\| b |" in text
     assert text.count("| not run: no time was left |") == 5
     assert text.endswith("| Tesla T4, 15 GiB, compute capability 7.5 | fp16 | torch 2.13 | 100 |\n")
