@@ -67,7 +67,10 @@ def _waiting_for_all() -> Iterator[None]:
     if not several():
         yield
         return
-    store, size, done = _store(), dist.get_world_size(), threading.Event()
+    assert dist.group.WORLD is not None
+    store = dist.group.WORLD.get_group_store()
+    size = dist.get_world_size()
+    done = threading.Event()
 
     def beat() -> None:
         while not done.wait(_BEAT_SECONDS):
@@ -92,8 +95,3 @@ def _waiting_for_all() -> Iterator[None]:
         wait()
     finally:
         done.set()
-
-
-def _store() -> dist.Store:
-    """The process group's key-value store. An older PyTorch has no public way to reach it."""
-    return getattr(dist.group.WORLD, "get_group_store", dist.distributed_c10d._get_default_store)()

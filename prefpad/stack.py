@@ -10,7 +10,7 @@ from prefpad.notices import warn
 
 TRL_FOR_TRAINERS = (1, 15)
 ACCELERATE_FOR_RANKS = (1, 16)
-NEWEST_TESTED = {"trl": (1, 20), "transformers": (5, 27), "peft": (0, 22), "accelerate": (1, 16), "torch": (2, 16)}
+NEWEST_TESTED = {"trl": (1, 21), "transformers": (5, 27), "peft": (0, 22), "accelerate": (1, 16), "torch": (2, 16)}
 
 
 def release(library: str) -> tuple[int, ...]:

@@ -45,7 +45,7 @@ def test_a_newer_stack_is_named_once(mocker, notices):
     stack.warn_of_untested.cache_clear()
     stack.warn_of_untested()
     stack.warn_of_untested()
-    assert notices().count("trl 1.99.0.dev0 (tested up to 1.20)") == 1
+    assert notices().count("trl 1.99.0.dev0 (tested up to 1.21)") == 1
     assert "torch" not in notices()
 
 
