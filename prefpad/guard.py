@@ -4,20 +4,23 @@ JSON Lines has no place for a signature, so a note in the cache records each fil
 such note is never deleted: it is refused, or if it could be an earlier output, it is kept under another name.
 """
 
+import errno
 import filecmp
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from prefpad.atomic import atomic_path, writing_to
 from prefpad.data.folders import parts_of
 from prefpad.encode.fingerprint import digest
 from prefpad.encode.store import cache_home
 from prefpad.errors import PrefPadError
-from prefpad.notices import warn
+from prefpad.notices import say, warn
 
 Names = Iterable[str | Path | None]  # as the user gave them. None and Hub names are passed over
 
@@ -30,6 +33,13 @@ MODEL_FILES = re.compile(
 _HUB_REPOSITORY = re.compile(r"(models|datasets|spaces)--.+")
 _LIKE_AN_OUTPUT = re.compile(rb'PAR1|\x1f\x8b|\{"(prompt|chosen|source)":|.*<title>.* prefpad \w+</title>', re.DOTALL)
 _NOTE_VERSION = 1
+LOCK = "_prefpad.lock"  # `push_to_hub` leaves out names that start with an underscore
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_writers: dict[str, object] = {}  # the folders that this process has locked, and for whom
+
+
+class FolderInUseError(PrefPadError):
+    """Another writer holds the folder."""
 
 
 def check_file(*outputs: Path | None, reads: Names) -> None:
@@ -65,6 +75,46 @@ def check_folder(output: Path, *, models: Names = ()) -> None:
                 raise PrefPadError(
                     f"{output} holds the model {model}, which is needed as it is. Choose another folder."
                 )
+
+
+@contextmanager
+def only_writer(folder: Path, owner: object = None) -> Iterator[None]:
+    """Refuse every other writer of `folder` for the length of the block. An `owner` may enter again.
+
+    The lock lies in the folder, so that it holds for all machines that share it. The system frees that of a process
+    that dies. Nothing is left behind: neither the lock, nor the folder if it was made here and is still empty.
+    """
+    place = os.path.realpath(folder)
+    if owner is not None and _writers.get(place) is owner:
+        yield
+        return
+    made = list(takewhile(lambda path: not path.exists(), (Path(place), *Path(place).parents)))
+    lock = FileLock(Path(place, LOCK), timeout=0)
+    with writing_to(folder):
+        os.makedirs(place, exist_ok=True)
+        _acquire(lock, folder)
+    _writers[place] = owner
+    try:
+        yield
+    finally:
+        _writers.pop(place, None)
+        with suppress(OSError):
+            os.unlink(lock.lock_file)  # before the release, or it could be the next writer's
+        lock.release()
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def _acquire(lock: BaseFileLock, folder: Path) -> None:
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FolderInUseError(f"Another run is writing {folder}. Wait for it, or choose another folder.") from None
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise
+        say(f"The file system of {folder} has no locks, so a second run that writes there would not be noticed.")
 
 
 @contextmanager
