@@ -142,6 +142,7 @@ def test_a_recipe_keeps_a_finished_run_and_the_users_readme(notices, capsys):
     train()
     assert "that moves to out/_earlier-1" in notices() and "earlier run's checkpoints" in notices()
     assert Path("out/_earlier-1/adapter_model.safetensors").read_bytes() == first
+    assert Path("out/_earlier-1/checkpoint-1/adapter_model.safetensors").read_bytes() == first
     assert not Path("out/adapter_config.json").exists()  # which transformers would load in place of the new model
     assert [path.read_text() for path in Path("out").glob("*.bak*")] == ["mine"]
 

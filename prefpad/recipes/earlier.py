@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from transformers import Trainer, TrainingArguments
@@ -10,31 +10,22 @@ from transformers import Trainer, TrainingArguments
 from prefpad import ranks
 from prefpad.atomic import writing_to
 from prefpad.errors import PrefPadError, ending_on_signals, postponing_signals
-from prefpad.guard import check_folder, model_files, set_aside, unused_name
+from prefpad.guard import model_files, set_aside
 from prefpad.models.loading import REFERENCE
 from prefpad.notices import warn
+from prefpad.trainers.run_folder import place_for_earlier_run
 
-_KEPT = "_earlier-"  # `push_to_hub` leaves out names that start with an underscore
 
-
-def check_earlier_run(trainer: Trainer) -> None:
-    args, base = trainer.args, trainer.model.config.name_or_path
+def check_earlier_run(trainer: Trainer) -> Path:
+    """Returns the place for a finished run. Its checkpoints go there too, when the new run first saves one."""
+    args = trainer.args
     folder, card = Path(args.output_dir), Path(args.output_dir, "README.md")
+    kept = place_for_earlier_run(folder)
     with ranks.failing_together(), writing_to(folder):
         if not args.should_save:
-            return
-        check_folder(folder, models=[base])
+            return kept
         if model_files(folder) and not (folder / "training_args.bin").exists():
             raise PrefPadError(f"{folder} holds a model that no trainer saved. Choose another `output_dir`.")
-        if not args.resume_from_checkpoint and (checkpoints := list(folder.glob("checkpoint-*"))):
-            if Path(base).is_dir() and any(map(Path(base).samefile, checkpoints)):
-                raise PrefPadError(
-                    f"This run's checkpoints could replace its model, {base}. Choose another `output_dir`."
-                )
-            warn(
-                f"{folder} has an earlier run's checkpoints, which this run may replace. See `resume_from_checkpoint`."
-            )
-        kept = unused_name(folder, _KEPT)
         if model_files(folder) and not _pushes_checkpoints(args):
             warn(f"{folder} holds a finished run. When this one ends, that moves to {kept}.")
         elif model_files(folder) and args.resume_from_checkpoint:
@@ -44,16 +35,16 @@ def check_earlier_run(trainer: Trainer) -> None:
             warn(f"{folder} held a finished run, which has moved to {kept}.")
         if card.is_file() and not re.search(rb"generated_from_trainer|library_name: peft", card.read_bytes()):
             set_aside(card)  # TRL writes the model card there
+    return kept
 
 
 @contextmanager
-def keeping_earlier_run(trainer: Trainer) -> Iterator[None]:
+def keeping_earlier_run(trainer: Trainer, kept: Path) -> Iterator[None]:
     """For the final save. If that fails, the earlier run's files are put back."""
     args, folder = trainer.args, Path(trainer.args.output_dir)
     if not args.should_save or _pushes_checkpoints(args) or not model_files(folder):
         yield
         return
-    kept = unused_name(folder, _KEPT)
     with writing_to(folder), ending_on_signals():
         try:
             _move_run(folder, kept)
@@ -61,16 +52,21 @@ def keeping_earlier_run(trainer: Trainer) -> Iterator[None]:
         finally:
             with postponing_signals():
                 if not model_files(folder):
-                    for path in list(kept.iterdir()):
+                    for path in _files_of_run(kept):
                         path.rename(folder / path.name)
-                    kept.rmdir()
+                    with suppress(OSError):  # it may hold checkpoints
+                        kept.rmdir()
 
 
 def _move_run(folder: Path, kept: Path) -> None:
     with postponing_signals():
-        kept.mkdir()
-        for path in (*model_files(folder), *filter(model_files, [folder / REFERENCE])):
+        kept.mkdir(exist_ok=True)
+        for path in _files_of_run(folder):
             path.rename(kept / path.name)
+
+
+def _files_of_run(folder: Path) -> list[Path]:
+    return [*model_files(folder), *filter(model_files, [folder / REFERENCE])]
 
 
 def _pushes_checkpoints(args: TrainingArguments) -> bool:

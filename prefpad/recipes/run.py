@@ -1,9 +1,12 @@
 """What every recipe does with a trainer: train, evaluate, save, and sum up."""
 
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
+from prefpad import ranks
 from prefpad.encode.settings import require_int
+from prefpad.guard import check_folder
 from prefpad.models.stopping import warn_if_endless
 from prefpad.notices import printable
 from prefpad.recipes.answers import Answers
@@ -11,6 +14,7 @@ from prefpad.recipes.earlier import check_earlier_run, keeping_earlier_run
 from prefpad.recipes.job import train_until_stopped
 from prefpad.recipes.log import accuracy_text, restored_step, use_short_log
 from prefpad.trainers.config import has_fast_bf16
+from prefpad.trainers.run_folder import holding_output
 
 # The settings of a run that names no data.
 DEMO = {
@@ -38,16 +42,24 @@ def train_and_save(
     trainer: Any, dataset_name: str | None, accuracy_key: str | None = None, *, sample_prompts: int = 0
 ) -> None:
     require_int("sample_prompts", sample_prompts, 0)
-    args, answers = trainer.args, Answers(trainer, sample_prompts) if sample_prompts else None
-    check_earlier_run(trainer)
+    with ranks.failing_together():  # before the lock is written there
+        check_folder(Path(trainer.args.output_dir), models=[trainer.model.config.name_or_path])
+    with holding_output(trainer):
+        _run(trainer, dataset_name, accuracy_key, sample_prompts)
+    trainer.end()  # a process group that is left open can abort the process as it exits
+
+
+def _run(trainer: Any, dataset_name: str | None, accuracy_key: str | None, sample_prompts: int) -> None:
+    args = trainer.args
+    answers = Answers(trainer, sample_prompts) if sample_prompts else None
+    kept = check_earlier_run(trainer)
     warn_if_endless(trainer.model, getattr(trainer.processing_class, "tokenizer", trainer.processing_class))
     use_short_log(trainer)
     if answers and answers.prompts:
         trainer.add_callback(answers)
     if not train_until_stopped(trainer):
-        trainer.end()
         return
-    with keeping_earlier_run(trainer):
+    with keeping_earlier_run(trainer, kept):
         trainer.save_model()
     evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
     if trainer.eval_dataset is not None and (trainer.state.global_step not in evaluated or args.load_best_model_at_end):
@@ -63,7 +75,6 @@ def train_and_save(
         if answers and answers.prompts:
             print(answers.compared())
     trainer.accelerator.wait_for_everyone()
-    trainer.end()  # a process group that is left open can abort the process as it exits
 
 
 def summary(history: list[dict[str, float]], accuracy_key: str | None, output_dir: str) -> str:

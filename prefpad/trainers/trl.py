@@ -1,7 +1,7 @@
 """Every method of TRL's and transformers' trainers that we override. Each hands its work to one part of prefpad."""
 
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,14 @@ from prefpad.methods.base import Batch
 from prefpad.models.precision import keeping_tf32
 from prefpad.trainers.checkpoints import Checkpoints
 from prefpad.trainers.data import DataLike, Encoded, TrainerData
+from prefpad.trainers.encoding import RunEncoding
 from prefpad.trainers.engines import Engines
 from prefpad.trainers.evaluation import Evaluation, Prediction
 from prefpad.trainers.loaders import Loaders
 from prefpad.trainers.precompute import Precompute
 from prefpad.trainers.restore import restore_weights, without_idle_weights
+from prefpad.trainers.resuming import take_up
+from prefpad.trainers.run_folder import holding_output
 from prefpad.trainers.steps import Steps
 
 
@@ -39,6 +42,10 @@ class Parts:
     precompute: Precompute
     checkpoints: Checkpoints
     ops_per_token: int | None = None
+    encoding: RunEncoding = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.encoding = RunEncoding(self.checkpoints.trainer, self.data, self.checkpoints.recorder, self.precompute)
 
 
 class Overrides(Trainer):
@@ -69,11 +76,11 @@ class Overrides(Trainer):
     def _prepare_dataset(
         self, dataset: DataLike, processing_class: object, args: TrainingArguments, dataset_name: str
     ) -> Encoded:
-        return self._parts.data.prepare(dataset, dataset_name)
+        return self._parts.encoding.prepare(dataset, dataset_name)
 
     def _precompute_ref_logps(self, dataset: Encoded, name: str, batch_size: int) -> Dataset:
         self._set_up()
-        return self._parts.data.mark_prepared(self._parts.precompute.with_reference(dataset, name, batch_size))
+        return self._parts.encoding.with_reference(dataset, name, batch_size)
 
     def _remove_unused_columns(self, dataset: Dataset, description: str | None = None) -> Dataset:
         if not self._parts.loaders.in_use:
@@ -88,9 +95,19 @@ class Overrides(Trainer):
         return super().get_train_dataloader() if ours is None else ours
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        checkpoint, self._parts.ops_per_token = self._parts.checkpoints.begin_run(resume_from_checkpoint), None
-        self._parts.steps.begin_run()
-        return super().train(checkpoint, *args, **kwargs)
+        parts = self._parts
+        with holding_output(self):
+            if (found := parts.checkpoints.find(resume_from_checkpoint)) is not None:
+                parts.encoding.resume(found)
+            parts.checkpoints.begin_run(found)
+            parts.steps.begin_run()
+            parts.ops_per_token = None
+            return super().train(None if found is None else str(found.folder), *args, **kwargs)
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        start = super()._init_training_state(*args, **kwargs)
+        found = self._parts.checkpoints.resumed
+        return start if found is None else take_up(self, found, start)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         stock = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
@@ -100,6 +117,7 @@ class Overrides(Trainer):
         if checkpoint is not None:
             with without_idle_weights(self, Path(checkpoint)):
                 super()._load_optimizer_and_scheduler(checkpoint)
+            self._parts.checkpoints.check_restored()  # only now has every kind of model got its weights
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()
@@ -115,7 +133,6 @@ class Overrides(Trainer):
         return is_best
 
     def _run_epoch(self, model: nn.Module, epoch: int, *args: Any, **kwargs: Any) -> None:
-        self._parts.checkpoints.check_restored()
         self._parts.loaders.begin_epoch(epoch)
         self._parts.engines.begin_epoch()
         super()._run_epoch(model, epoch, *args, **kwargs)
@@ -175,6 +192,7 @@ class Overrides(Trainer):
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        self._parts.encoding.update_record()
         with self._parts.checkpoints.recording(output_dir if _internal_call else None):
             if (state := self._parts.checkpoints.gathered_state(final=not _internal_call)) is None:
                 super().save_model(output_dir, _internal_call)

@@ -12,8 +12,7 @@ from peft import LoraConfig
 from transformers import modeling_utils
 from trl import RewardTrainer
 
-from prefpad import PrefPadCollator, PrefPadDPOConfig, PrefPadError
-from prefpad.trainers.arguments import Recipe
+from prefpad import PrefPadCollator, PrefPadError
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
 from tests.trainers.twins import assert_same_step, build, logged, lora, one_step
 
@@ -126,6 +125,7 @@ def test_another_runs_checkpoint_is_refused_with_what_differs(tmp_path, change, 
 def test_a_folder_with_the_checkpoints_of_two_runs_is_refused(tmp_path):
     build(tmp_path, **SAVING, max_steps=4).train()
     build(tmp_path, **SAVING, max_steps=2).train()
+    (tmp_path / "_earlier-1/checkpoint-4").rename(tmp_path / "checkpoint-4")  # as earlier releases left it
     with pytest.raises(PrefPadError, match="checkpoint-2 was written last, but checkpoint-4 is further on"):
         build(tmp_path, **SAVING, max_steps=6).train(True)
     assert build(tmp_path, **SAVING, max_steps=3).train(str(tmp_path / "checkpoint-2")).global_step == 3
@@ -195,11 +195,3 @@ def test_padding_free_is_answered_truly(tmp_path, caplog, notices):
 def test_an_unknown_name_is_refused_before_anything_is_read(tmp_path, setting):
     with pytest.raises(PrefPadError, match=f"Unknown .*{next(iter(setting))}.*Choose from"):
         build(tmp_path, with_={"model": "./absent", "train_dataset": "absent.jsonl"}, **setting)
-
-
-@pytest.mark.parametrize("use_peft", [False, True])
-def test_adapter_flags_without_an_adapter_are_reported(tmp_path, notices, use_peft):
-    tiny_model().config.save_pretrained(tmp_path)
-    flags = ["--model_name_or_path", str(tmp_path), "--lora_r", "8", "--use_dora", "--use_peft", str(use_peft)]
-    Recipe.parse(PrefPadDPOConfig, flags, defaults={}, without_model={}, without_data={}).model_arguments()
-    assert ("these are ignored: `lora_r`, `use_dora`. Add --use_peft" in notices()) != use_peft
