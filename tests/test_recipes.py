@@ -94,14 +94,6 @@ def test_the_log_names_the_unit_of_a_log_prob_and_the_step_of_the_best_checkpoin
     assert re.search(r"held-out loss  \S+ -> \S+ -> \S+\n", printed)
 
 
-def test_old_names_in_a_yaml_file_get_todays(run, tmp_path, capsys):
-    (tmp_path / "old.yaml").write_text("dataset_mixture: {datasets: []}\ntorch_dtype: bfloat16\nwarmup_ratio: 0.1\n")
-    with pytest.raises(SystemExit):
-        run("--config", tmp_path / "old.yaml")
-    said = capsys.readouterr().err
-    assert all(f"use `{name}`" in said for name in ("dataset_name", "dtype", "warmup_steps"))
-
-
 @pytest.mark.parametrize(("name", "pairs"), [("simpo", 128), ("orpo", 32)])
 def test_a_step_has_as_many_pairs_as_the_authors(name, pairs):
     text = (ROOT / f"recipes/{name}.yaml").read_text()

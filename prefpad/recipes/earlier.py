@@ -12,6 +12,7 @@ from prefpad.atomic import writing_to
 from prefpad.errors import PrefPadError, ending_on_signals, postponing_signals
 from prefpad.guard import model_files, set_aside
 from prefpad.models.loading import REFERENCE
+from prefpad.models.standalone import remove_base_copy
 from prefpad.notices import warn
 from prefpad.trainers.run_folder import place_for_earlier_run
 
@@ -31,7 +32,7 @@ def check_earlier_run(trainer: Trainer) -> Path:
         elif model_files(folder) and args.resume_from_checkpoint:
             warn(f"Each checkpoint that is pushed replaces the model in {folder}.")
         elif model_files(folder):
-            _move_run(folder, kept)
+            _move_run(folder, kept, trainer.model.config.name_or_path)
             warn(f"{folder} held a finished run, which has moved to {kept}.")
         if card.is_file() and not re.search(rb"generated_from_trainer|library_name: peft", card.read_bytes()):
             set_aside(card)  # TRL writes the model card there
@@ -47,7 +48,7 @@ def keeping_earlier_run(trainer: Trainer, kept: Path) -> Iterator[None]:
         return
     with writing_to(folder), ending_on_signals():
         try:
-            _move_run(folder, kept)
+            _move_run(folder, kept, trainer.model.config.name_or_path)
             yield
         finally:
             with postponing_signals():
@@ -58,8 +59,10 @@ def keeping_earlier_run(trainer: Trainer, kept: Path) -> Iterator[None]:
                         kept.rmdir()
 
 
-def _move_run(folder: Path, kept: Path) -> None:
+def _move_run(folder: Path, kept: Path, model: str) -> None:
+    """`model` is the one that the new run needs."""
     with postponing_signals():
+        remove_base_copy(folder, keep=model)
         kept.mkdir(exist_ok=True)
         for path in _files_of_run(folder):
             path.rename(kept / path.name)

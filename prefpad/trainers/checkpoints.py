@@ -22,6 +22,7 @@ from prefpad.errors import PrefPadError
 from prefpad.guard import FolderInUseError, only_writer, unused_name
 from prefpad.models.loading import WEIGHT_FILES, run_settings
 from prefpad.models.sharding import uses_fsdp2
+from prefpad.models.standalone import remove_base_copy
 from prefpad.models.stopping import saving_stop_tokens
 from prefpad.models.weights import is_partitioned, reshard, whole
 from prefpad.notices import say, warn
@@ -112,6 +113,7 @@ class Checkpoints:
             raise PrefPadError(f"Another run is writing {target}, so this model is saved in {kept} instead.") from None
 
     def _save_whole(self, write: Callable[[str | None], None], target: Path, record: RunSettings) -> None:
+        remove_base_copy(target, keep=self.trainer.model.config.name_or_path)
         with writing_to(target), staged(target, ".partial", replaces=WEIGHT_FILES) as stage:
             if (target / "README.md").exists():  # peft adds to the model card that it finds
                 shutil.copy(target / "README.md", stage)

@@ -80,7 +80,6 @@ class RunEncoding:
             return False
         changed = self.data.follow(run_settings(str(found.folder)).encoding or _UNRECORDED)
         if changed:
-            self.data._split = None
             say(f"The data is encoded as it was for {found.folder}.")
         return changed
 

@@ -80,6 +80,7 @@ class Overrides(Trainer):
 
     def _precompute_ref_logps(self, dataset: Encoded, name: str, batch_size: int) -> Dataset:
         self._set_up()
+        self._parts.checkpoints.recorder.describe_reference(untrained=True)
         return self._parts.encoding.with_reference(dataset, name, batch_size)
 
     def _remove_unused_columns(self, dataset: Dataset, description: str | None = None) -> Dataset:
