@@ -172,19 +172,16 @@ def _of_one_kind(pairs: Iterable[TextExample]) -> Iterator[TextExample]:
         yield pair
 
 
-class _RicherMessagesError(Exception):
-    """A message has more than a role and a content, so messages must be stored as JSON."""
-
-
 def _stored(source: Source, strict: bool, keep: Sequence[str]) -> Dataset:
     import datasets
 
     draft = Path(datasets.config.HF_DATASETS_CACHE) / "prefpad" / f"draft-{uuid.uuid4().hex}.arrow"
     with atomic_path(draft) as temporary:
-        try:
-            filled, kept = _write(source, counts := RowCounts(strict=strict), temporary, keep, MESSAGES)
-        except _RicherMessagesError:
-            filled, kept = _write(source, counts := RowCounts(strict=strict), temporary, keep, JSON_MESSAGES)
+        for messages in (MESSAGES, JSON_MESSAGES):
+            counts = RowCounts(strict=strict)
+            if written := _write(source, counts, temporary, keep, messages):
+                filled, kept = written
+                break
     content = digest(file_bytes(draft))
     path = draft.with_name(f"pairs-{content}.arrow")
     if path.exists() and digest(file_bytes(path)) == content:
@@ -217,8 +214,8 @@ def _stored(source: Source, strict: bool, keep: Sequence[str]) -> Dataset:
 
 def _write(
     source: Source, counts: RowCounts, path: Path, keep: Sequence[str], messages: pa.DataType
-) -> tuple[Counter[str], dict[str, list[object]]]:
-    """Write TRL's columns, and count the pairs that fill each. Those in `keep` have no type yet, so are returned."""
+) -> tuple[Counter[str], dict[str, list[object]]] | None:
+    """Return how many pairs fill each of TRL's columns, and the values in `keep`. None if `messages` is too narrow."""
     kept: dict[str, list[object]] = {}
     filled: Counter[str] = Counter()
     pairs = _of_one_kind(source.examples(counts))
@@ -234,7 +231,7 @@ def _write(
                 kept[name] += [record.pop(name, None) for record in batch]
             filled.update(name for record in batch for name in record)
             if texts is MESSAGES and needs_json(record[name] for record in batch for name in _TEXTS):
-                raise _RicherMessagesError
+                return None
             writer.write_table(to_table(batch, schema))
     return filled, kept
 

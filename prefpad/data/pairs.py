@@ -210,7 +210,7 @@ def _flaw(example: TextExample, layout: DataLayout) -> str | None:
     prompt = example.prompt
     replies = () if layout.wanted is Wanted.PROMPTS else example.replies
     if layout.wanted is not Wanted.EXAMPLES:  # `rank` counts the flaws of single replies
-        if isinstance(prompt, str) and (is_blank(prompt) or _FENCE.fullmatch(prompt)):
+        if is_blank(prompt) or _FENCE.fullmatch(prompt if isinstance(prompt, str) else prompt[-1]["content"]):
             return NO_PROMPT
     elif any(map(_is_empty, replies)):
         return EMPTY_REPLY

@@ -24,7 +24,8 @@ def recognise(
     """The layout of rows like this one. Raises `MalformedError` if they do not hold what is wanted."""
     names = list(row)
     if {"prompt", "replies"} <= row.keys() and (wanted is not Wanted.EXAMPLES or "finish_reasons" in row):
-        layout = assign(names, {"responses": "replies", "chosen": "", "rejected": "", "winner": "", **columns})
+        # A file of samples, whatever replies its rows have kept from their source.
+        layout = replace(assign(names, {"responses": "replies", "rejected": "", **columns}), labels=[])
     else:
         layout = layout_of(names, columns)
     outputs = [lookup(row, f"output.{index}") for index in range(3)]

@@ -108,7 +108,8 @@ def _rows(records: Iterable[tuple[Cells, Origin]], delimiter: str = ",") -> Iter
                 f"Put double quotes around text that contains {delimiter!r}."
             )
         else:
-            yield Row(dict(zip(header, cells, strict=False)), origin)
+            values = [cell if cell or is_filled(cell) else None for cell in cells]  # an empty cell is a missing value
+            yield Row(dict(zip(header, values, strict=False)), origin)
 
 
 def _column_names(cells: Cells, origin: Origin) -> Cells:

@@ -171,6 +171,12 @@ def test_quoted_cells_do_not_hide_the_spaces_after_commas(text):
     assert read(write("a.csv", text)) == [{"prompt": "Q", "chosen": "x, y", "rejected": "z"}]
 
 
+def test_an_empty_cell_is_a_missing_prompt():
+    counts = RowCounts()
+    assert len(list(open_source(write("a.csv", table([ROW, {**ROW, "prompt": ""}]))).examples(counts))) == 1
+    assert counts.skipped.describe() == "1 missing prompt (a.csv, line 3)"
+
+
 def test_spaces_that_open_replies_are_kept_under_a_header_without_any():
     assert read(write("a.csv", table([ROW]))) == [ROW]
 

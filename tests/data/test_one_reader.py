@@ -57,7 +57,15 @@ PROMPTS = {
         [user(ASKED)],
     ),
     "samples beside an old pair": (
-        {**ROW, "prompt": ASKED, "replies": ["Nine.", "Ten."], "finish_reasons": ["stop"] * 2, "scores": [1, 0]},
+        {
+            **ROW,
+            "answer_a": "x",
+            "answer_b": "y",
+            "prompt": ASKED,
+            "replies": ["Nine.", "Ten."],
+            "finish_reasons": ["stop"] * 2,
+            "scores": [1, 0],
+        },
         ASKED,
     ),
 }
@@ -133,6 +141,10 @@ def test_a_file_of_prompts_is_read_and_training_says_what_it_lacks(name):
     assert prompts(write(name, FILES[name])) == ASKS
     with pytest.raises(PrefPadError, match="found no chosen and rejected replies"):
         read(name)
+
+
+def test_a_markdown_fence_is_no_prompt():
+    assert prompts(write("a.csv", "```csv\nquestion,topic\nWhy?,sky\n```\n")) == [[user("Why?")]]
 
 
 def test_a_column_of_prompts_with_another_name_is_named_in_the_error():

@@ -36,7 +36,6 @@ COLUMNS = {
     "media_image_path.jsonl": "images=",
     "media_image_url.jsonl": "images=",
     "media_video.jsonl": "videos=",
-    "typed_cells.xlsx": "prompt=prompt",
 }
 
 
@@ -72,12 +71,12 @@ def test_the_safe_reply_wins_unless_the_helpful_one_is_asked_for():
 
 
 def test_typed_cells_are_read_as_the_sheet_shows_them():
-    rows = converted(FILES / "typed_cells.xlsx", *flags("typed_cells.xlsx"))
+    rows = converted(FILES / "typed_cells.xlsx")
     assert [(row["chosen"], row["rejected"]) for row in rows[:2]] == [
         ("2024-01-02", "2024-01-02 3:04:05"),
         ("TRUE", "FALSE"),
     ]
-    assert rows[2:] == STORED["typed_cells.xlsx"][3:]
+    assert rows[2:] == [row for row in STORED["typed_cells.xlsx"][3:] if row["prompt"]]
 
 
 def test_a_class_called_good_is_desirable():
