@@ -110,7 +110,7 @@ def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
     if not hasattr(TrainingArguments, "activation_checkpointing"):  # before transformers 5.23 it has only its old name
         settings.pop("activation_checkpointing", None)
     if job["library"] == "prefpad":
-        settings["as_chat"] = False  # so that plain text has the ids that TRL gives it
+        settings |= {"as_chat": False, **({"framing": "trl"} if reward else {})}  # plain text gets TRL's ids
     config = config_class(
         folder,
         train_sampling_strategy="sequential",

@@ -28,7 +28,7 @@ from prefpad.notices import printable
 
 _CUDNN_TILE = 128
 _NUMBERS = {"dpo": ("ref_chosen_logps", "ref_rejected_logps"), "reward": ("margin",)}
-_TOPICS = ("side", "mode", "drop", "cut", "equal", "reference", "start", "eos", "margin", "text", "loss", "KL")
+_TOPICS = ("side", "mode", "drop", "cut", "equal", "reference", "start", "eos", "margin", "text", "KL")
 
 
 class PrefPadCollator:
@@ -274,8 +274,6 @@ class PrefPadCollator:
             whole, example = encoded.whole, encoded.fitted
             if notes := [reason for reason in remarks.counts if reason != WITHOUT_TEMPLATE]:
                 self._warn("text", f"{origin}, and any rows like it: {'; '.join(notes)}.")
-            if encoded.losses:
-                self._warn("loss", f"{origin}, and any rows like it: {'; '.join(encoded.losses)}.")
         if example is not whole:
             self._report_cut(whole, example, precomputed="ref_chosen_logps" in example.numbers or "ref_logps" in row)
         return example

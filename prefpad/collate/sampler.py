@@ -9,7 +9,7 @@ import numpy as np
 
 RowIndices = list[int]
 Round = list[RowIndices]  # one micro-batch for each rank
-Kind = tuple[int, int]  # the pairs in a round and in a group. Only groups of one kind change places
+Sizes = tuple[int, int]  # the pairs in a round and in a group. Only groups of one kind change places
 
 
 class RankBatches:
@@ -70,8 +70,8 @@ def balance(step: list[Round], costs: np.ndarray, prompts: np.ndarray | None = N
     """
     ranks = len(step[0])
     dealt: list[Round] = [[[] for _ in batches] for batches in step]
-    groups: list[tuple[int, Kind, RowIndices]] = []
-    places: dict[Kind, list[list[RowIndices]]] = defaultdict(lambda: [[] for _ in range(ranks)])
+    groups: list[tuple[int, Sizes, RowIndices]] = []
+    places: dict[Sizes, list[list[RowIndices]]] = defaultdict(lambda: [[] for _ in range(ranks)])
     for batches, new_batches in zip(step, dealt, strict=True):
         round_size = sum(map(len, batches))
         for rank, batch in enumerate(batches):

@@ -222,7 +222,7 @@ def check_loss_fn(args: DPOConfig, loss_fn: object, *, reference_free: bool) -> 
         _refuse(args, _REFERENCE_SETTINGS, "with `reference_free`")
 
 
-def warn_of_scale(args: DPOConfig) -> None:
+def check_scale(args: DPOConfig) -> None:
     """TRL's own config cannot tell its default `beta` from one that was chosen."""
     if "simpo" in args.loss_type and args.beta == DPOConfig.beta and not getattr(args, "sets_beta", False):
         raise PrefPadError(

@@ -96,7 +96,7 @@ class PrefPadDPOTrainer(PrefPadTrainer, DPOTrainer):
             self._own_loss, self._reference_free, self._reads_rows = loss_fn, reference_free, True
             compat.name_method(self, "a custom loss", {})
         elif paper := config.check_loss_type(args):
-            config.warn_of_scale(args)
+            config.check_scale(args)
             self._own_loss, self._reference_free = args.loss_type[0], True
             compat.name_method(self, paper.name, {"title": paper.title, "id": paper.arxiv})
         elif reference_free:

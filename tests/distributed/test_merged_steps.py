@@ -10,6 +10,9 @@ from tests.distributed.runs import series
 from tests.trainers.twins import assert_same_log
 
 pytestmark = pytest.mark.slow
+# Balancing changes which pairs share a micro-batch. These figures are taken over its padding, tokens or extremes.
+BY_MICRO_BATCH = {"total_flos", "entropy", "logits/chosen", "logits/rejected", "mean_token_accuracy"}
+BY_MICRO_BATCH |= {"min_reward", "max_reward"}
 
 
 @pytest.mark.parametrize("config", ["ddp", "fsdp"])
@@ -22,10 +25,9 @@ def test_two_ranks_log_what_trl_or_one_process_does(tmp_path, config):
     for rank in (0, 1):
         found = json.loads((tmp_path / f"merged{rank}.json").read_text())
         for name in merged_steps.LIKE_TRL:
-            # Balancing moves pairs between the ranks, so their padding differs from TRL's.
-            ours, theirs = (
-                [entry | {"total_flos": 0} for entry in found[name][side]["history"]] for side in ("ours", "trl")
-            )
+            ours, theirs = (found[name][side]["history"] for side in ("ours", "trl"))
+            if name in ("merged", "reward", "tiled on one rank"):
+                theirs = [{key: entry[key] for key in entry.keys() - BY_MICRO_BATCH} for entry in theirs]
             assert_same_log(ours, theirs)
         for name, history in alone.items():
             for key in ("loss", "grad_norm", "rewards/margins"):
