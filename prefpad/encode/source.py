@@ -49,8 +49,8 @@ def require_most_kept(counts: RowCounts, name: str, *, at_least: int = 1) -> Non
     if skipped >= at_least and 2 * skipped > seen:
         reason = next(iter(lost))
         raise PrefPadError(
-            f"The chat template cannot hold {skipped} of the {seen} {counts.kind.noun}s read from {name}. At "
-            f"{counts.skipped.places[reason][0]}, {reason}. To train on the others alone, pass the data through "
+            f"The chat template cannot hold {skipped} of the {seen} {counts.kind.noun}s read from {name}. "
+            f"{counts.skipped.places[reason][0]}: {reason}. To train on the others alone, pass the data through "
             "`prefpad convert --model`, which drops these."
         )
 

@@ -60,7 +60,7 @@ def test_a_cure_that_would_change_the_served_prompt_is_only_advised():
     pairs, counts = encode_rows([values], tokenizer)
     (reason,) = counts.skipped.counts
     assert not pairs and reason.startswith(
-        """it would be without a reply's reasoning, which the chat template "qwen3" """
+        """would be trained without a reply's reasoning, which the chat template "qwen3" """
     )
     with open(reason.partition("TRL's training variant, ")[2], encoding="utf-8") as file:
         tokenizer.chat_template = file.read()
@@ -83,9 +83,9 @@ def test_a_pair_with_no_cure_is_skipped_and_the_collator_refuses_it(values, loss
     pairs, counts = encode_rows([values, chat("Hi")], tokenizer)
     assert [pair.origin.number for pair in pairs] == [2]
     assert counts.skipped.describe().startswith(
-        f'1 it would be without {loss}, which the chat template "smollm2" leaves out'
+        f'1 would be trained without {loss}, which the chat template "smollm2" leaves out'
     )
-    with pytest.raises(PrefPadError, match=f"row 1: it would be without {loss}"):
+    with pytest.raises(PrefPadError, match=f"row 1: would be trained without {loss}"):
         PrefPadCollator(tokenizer)([chat("Hi"), values])
 
 
@@ -100,7 +100,9 @@ def test_a_run_stops_if_the_template_cannot_hold_most_pairs(tmp_path):
         return build(tmp_path, with_={"train_dataset": str(write_rows(tmp_path / "a.jsonl", rows))})
 
     assert len(trainer(CALLS, chat("Hi")).train_dataset) == 1
-    with pytest.raises(PrefPadError, match=r"cannot hold 2 of the 3 pairs .* line 2, it would be without tool calls"):
+    with pytest.raises(
+        PrefPadError, match=r"cannot hold 2 of the 3 pairs .* line 2: would be trained without tool calls"
+    ):
         trainer(chat("Hi"), CALLS, CALLS)
 
 

@@ -177,7 +177,7 @@ def test_lost_reasoning_is_noticed_though_the_answer_repeats_it():
 def test_text_that_a_template_cuts_is_noticed_after_pairs_that_came_through_whole():
     cut = chat("Hi", chosen="Write <|channel>this<channel|> there.")
     _, counts = encode_rows([chat("Hi"), cut, chat("Hi")], tokenizer_for("gemma4"))
-    assert counts.skipped.describe().startswith("1 it would be without some of a reply's text, which")
+    assert counts.skipped.describe().startswith("1 would be trained without some of a reply's text, which")
     assert counts.skipped.describe().endswith("(f, line 2)")
 
 

@@ -78,7 +78,7 @@ def test_a_template_that_strips_the_only_difference_is_named():
     row = chat("why", chosen="<think>a</think>yes", rejected="<think>b</think>yes")
     _, counts = encode([chat("why"), row], tokenizer)
     assert counts.skipped.describe().startswith(
-        "1 it would be without a reply's reasoning, which the chat template leaves out"
+        "1 would be trained without a reply's reasoning, which the chat template leaves out"
     )
 
 

@@ -54,7 +54,7 @@ class ChatWriter:
         if GENERATION_PROMPT in reasons:  # the template's own words, and none of the row's
             notes.append(reasons.pop(GENERATION_PROMPT))
         if reasons and self._mends:
-            raise TemplateRefusedError(f"it would be {'; and '.join(reasons.values())}")
+            raise TemplateRefusedError(f"would be trained {'; and '.join(reasons.values())}")
         return Draft(written.prompt, written.sides, written.scored, chat.escaped, list(reasons.values()), notes)
 
     def apart(self, example: TextExample) -> Draft:
