@@ -13,7 +13,6 @@ from trl import DPOConfig, DPOTrainer, KTOConfig, RewardConfig
 from prefpad import compat
 from prefpad.encode.limits import settings_from_config
 from prefpad.encode.settings import require_int
-from prefpad.engine.attention import cpu_capabilities
 from prefpad.engine.memory.plan import parse_budget
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import processor_settings
@@ -156,7 +155,7 @@ def has_accelerator() -> bool:
 def has_fast_bf16(use_cpu: bool = False) -> bool:
     """Without hardware support, bf16 is emulated, and slower than fp32."""
     if use_cpu or not has_accelerator():
-        capabilities = cpu_capabilities()
+        capabilities = torch.cpu.get_capabilities()
         return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
