@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from datasets import Dataset, IterableDataset
 
 from prefpad import PrefPadCollator, PrefPadError
+from prefpad.encode.settings import EARLIER_REVISION, REVISION
 from prefpad.engine import tower
 from prefpad.models.loading import load_model, load_processor
 from prefpad.recipes import dpo
@@ -235,6 +236,13 @@ def test_the_reference_cache_follows_the_images_content_and_the_processors_setti
 
     first, second = ([row] for row in image_pairs()[:2])
     assert [known(first), known(second), known(first, mean=0.1), known(first)] == [0, 0, 0, 1]
+
+
+def test_the_reference_cache_follows_the_revision_of_the_pixels(tmp_path, notices, monkeypatch):
+    for revision in (EARLIER_REVISION, REVISION, REVISION):
+        monkeypatch.setattr("prefpad.encode.images.REVISION", revision)
+        trainer_of(tmp_path, rows=image_pairs()[:1], precompute_ref_log_probs=True)
+    assert notices().count("come from the cache") == 1
 
 
 def test_images_are_decoded_in_the_loaders_workers_and_whole_logits_still_see_them(tmp_path):

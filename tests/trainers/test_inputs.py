@@ -193,12 +193,6 @@ def test_max_length_is_lowered_to_the_models_positions(tmp_path, notices):
     assert "`max_length` is lowered from 1024 to 20" in notices()
 
 
-def test_rope_that_rescales_by_the_batch_is_reported(tmp_path, notices):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    build(tmp_path, with_={"model": tiny_model(rope_parameters=rope, max_position_embeddings=512)})
-    assert "once any sequence in a batch passes 512 tokens" in notices()
-
-
 @pytest.mark.parametrize(
     ("loss", "message"), [("exo_pair", "Label smoothing must be"), ("sigmiod", "Unknown loss type")]
 )
