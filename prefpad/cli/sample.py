@@ -163,9 +163,8 @@ def _fingerprint(data: "Source", counts: "RowCounts") -> str:
     """A journal knows prompts by their numbers, so it also depends on which rows were left out or changed."""
     from prefpad.data.prompts import NO_PROMPT
 
-    is_as_stored = (
-        not (data.part and data.splits) and not counts.remarks.counts and counts.skipped.counts.keys() <= {NO_PROMPT}
-    )
+    has_all_rows = counts.rows == sum(1 for _ in replace(data, part=None).rows())
+    is_as_stored = has_all_rows and not counts.remarks.counts and counts.skipped.counts.keys() <= {NO_PROMPT}
     return data.fingerprint() if is_as_stored else f"{data.fingerprint()}, {counts.examples} prompts"
 
 

@@ -24,17 +24,21 @@ def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], ori
     mends: list[str] = []
     role, question = _question(values, layout, bool(replies), mends)
     context = _context(values, layout, question)
-    if replies and isinstance(question, str) and _all_repeat(question, replies):
-        replies = [reply[len(question) :] for reply in replies]
-        mends.append("without the copy of the prompt that their replies began with")
     texts = [reply for reply in replies if isinstance(reply, str)]
-    is_plain = len(texts) == len(replies)
+    is_plain = len(texts) == len(replies) and not context
+    stays_plain = is_plain and role == "prompt" and not layout.has("system", "history")
+    is_guess = "prompt" in layout.derived and not layout.name  # of which column holds the prompt
+    if isinstance(question, str) and _all_repeat(question, replies, is_guess):
+        replies = [text[len(question) :] if stays_plain else text[len(question) :].lstrip() for text in texts]
+        mends.append("without the copy of the prompt that their replies began with")
     prompt: Text
-    if is_plain and texts and not context and _hold_the_prompt(texts, question, layout):
-        prompt, replies = split_text(texts)
-    elif (
-        is_plain and role == "prompt" and isinstance(question, str) and not (context or layout.has("system", "history"))
+    if (
+        is_plain
+        and texts
+        and (not layout.prompt_columns or (is_transcript(texts[0]) and (question is None or is_guess)))
     ):
+        prompt, replies = split_text(texts)
+    elif stays_plain and isinstance(question, str):
         prompt = question
     else:
         prompt, replies = _chat(context, _as_turns("user", question or []), replies, mends)
@@ -42,16 +46,10 @@ def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], ori
     return _with_other_columns(example, layout, question)
 
 
-def _all_repeat(question: str, replies: Sequence[Text]) -> bool:
-    repeated = all(isinstance(reply, str) and reply.startswith(question) for reply in replies)
-    return repeated and (
-        len(question.encode(errors="replace")) >= _REPEAT_BYTES or len(question.split()) >= _REPEAT_WORDS
-    )
-
-
-def _hold_the_prompt(replies: list[str], question: Text | None, layout: DataLayout) -> bool:
-    is_guess = "prompt" in layout.derived and not layout.name
-    return not layout.prompt_columns or (is_transcript(replies[0]) and (question is None or is_guess))
+def _all_repeat(question: str, replies: Sequence[Text], is_guess: bool) -> bool:
+    if not (question and replies and all(isinstance(reply, str) and reply.startswith(question) for reply in replies)):
+        return False
+    return is_guess or len(question.encode(errors="replace")) >= _REPEAT_BYTES or len(question.split()) >= _REPEAT_WORDS
 
 
 def _as_turns(role: str, text: Text) -> list[Message]:
@@ -96,6 +94,8 @@ def _question(values: Values, layout: DataLayout, has_replies: bool, mends: list
         extra = layout.cell(values, "input") if role == "question" else None
         if extra and isinstance(question, str) and not is_blank(extra.value):
             question += "\n\n" + _plain(extra)
+        if isinstance(question, list) and is_answered(question) and (more := layout.cell(values, "question")):
+            question += [turn("user", text) for text in _texts(more.value)[:1] if _words(text) not in _words(question)]
         return role, question
     return blank
 

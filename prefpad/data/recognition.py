@@ -13,7 +13,7 @@ from prefpad.data.values import Cell, quoted
 # These are the prompt only where no other column is.
 _LAST_RESORTS = (
     "context prompt_text user_prompt input_text question_text user_input user_query user_message dialogue dialog "
-    "conversation_history chat_history passage article document trajectory prompts questions instructions queries"
+    "conversation_history chat_history passage trajectory prompts questions instructions queries"
 )
 _TOKEN_IDS = re.compile(r"(chosen|rejected|completion)(input)?ids|inputids(chosen|rejected)")
 
@@ -29,7 +29,7 @@ def recognise(
     else:
         layout = layout_of(names, columns)
     outputs = [lookup(row, f"output.{index}") for index in range(3)]
-    if not layout.form and list(map(type, outputs)) == [str, str, type(None)]:  # LLaMA-Factory's, with the better first
+    if not layout.form and "instruction" in row and list(map(type, outputs)) == [str, str, type(None)]:  # LLaMA-Factory
         layout = layout_of(names, {"chosen": "output.0", "rejected": "output.1", **columns})
     layout = replace(layout, wanted=wanted)
     if needs_pairs and layout.kind is DataKind.UNPAIRED:
@@ -39,7 +39,7 @@ def recognise(
             + NEEDS_PAIRS
             + (f" If adjacent rows share a prompt, set `columns` to scores={label} to pair them." if can_pair else "")
         )
-    if layout.prompt_columns if wanted is Wanted.PROMPTS and not layout.form else layout.form:
+    if layout.form or (wanted is Wanted.PROMPTS and layout.prompt_columns):
         return layout
     if any(_TOKEN_IDS.fullmatch(squash(name)) for name in names):
         raise MalformedError("the rows hold token ids, not text. Give them straight to a prefpad trainer or collator.")
@@ -96,9 +96,8 @@ def layout_of(names: list[str], columns: Mapping[str, str]) -> DataLayout:
     if not spare:
         return layout
     guessed = replace(assign(names, {**columns, "prompt": spare[0]}), given=layout.given)
-    return (
-        replace(guessed, derived={"prompt": partial(_unless_metadata, spare[0])}) if layout.form == "pair" else guessed
-    )
+    derived = {"prompt": partial(_unless_metadata, spare[0])} if layout.form == "pair" else {}
+    return replace(guessed, derived={**derived})
 
 
 def _unless_metadata(column: str, values: Values) -> object:

@@ -138,7 +138,7 @@ def open_source(
     revision: str | None = None,
     encoding: str | None = None,
 ) -> Source:
-    """Find the data that `source` names, without reading its rows. The arguments are those of `load_pairs`."""
+    """Find the data that `source` names, and its splits. The arguments are those of `load_pairs`."""
     if isinstance(source, Source):
         return source
     mapping = parse_columns(columns)
@@ -171,7 +171,8 @@ def open_source(
 def _by_split_column(whole: Source, wanted: str | None) -> Source:
     """A column that names test or validation rows divides the data. Only its first rows are searched for the column."""
     if whole.dataset is not None and not hasattr(whole.dataset, "__len__"):  # a stream is not read ahead
-        part = wanted if wanted != HELD_OUT and is_held_out(wanted or "") else None
+        may_have = "split" in whole.columns or {*_SPLIT_COLUMNS} & {*(whole.dataset.column_names or _SPLIT_COLUMNS)}
+        part = wanted if may_have and wanted != HELD_OUT and is_held_out(wanted or "") else None
         return replace(whole, part=part or "train", split=part or whole.split)
     names = {name for row in islice(whole.rows(), HEAD_ROWS) for name in row.values}
     has_column = whole.columns.get("split", not names.isdisjoint(_SPLIT_COLUMNS))

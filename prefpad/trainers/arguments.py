@@ -163,7 +163,7 @@ class Recipe:
                     return training, opened(data.eval_dataset_name, "test", test_split)
                 warn(f'--dataset_test_split is ignored, as no "{test_split}" can be read from --eval_dataset_name.')
             held = opened(data.eval_dataset_name, "test", None)
-            if isinstance(held, Source) and held.part == "train" and held.splits:  # it may have a `split` column
+            if isinstance(held, Source) and held.part == "train" and any(map(is_held_out, held.splits)):
                 held = opened(data.eval_dataset_name, "test", HELD_OUT)
             return training, held
         if isinstance(train, Source):  # a mixture, which has divided itself

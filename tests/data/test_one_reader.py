@@ -49,6 +49,8 @@ PROMPTS = {
     ),
     "text": ({"text": ASKED, "replies": [{"text": "Nine.", "rank": 0}, {"text": "Ten.", "rank": 1}]}, ASKED),
     "repeated prompt": ({"prompt": ASKED, **{k: ASKED + v for k, v in REPLIES.items()}}, ASKED),
+    "repeated question": ({"question": ASKED, **{k: f"{ASKED} {v}" for k, v in REPLIES.items()}}, [user(ASKED)]),
+    "question after a chat": ({"messages": EARLIER, "question": ASKED, **REPLIES}, [*EARLIER, user(ASKED)]),
     "answered prompt": ({"prompt": whole("Nine."), **REPLIES}, [user(ASKED)]),
     "list of outputs": ({"instruction": ASKED, "output": ["Nine.", "Ten."]}, [user(ASKED)]),
     "whole chats in a list": ({"id": 7, "responses": [whole("Nine."), whole("Ten.")], "scores": [1, 0]}, [user(ASKED)]),
@@ -156,6 +158,11 @@ def test_a_column_of_prompts_with_another_name_is_named_in_the_error():
 def test_the_first_of_a_benchmarks_turns_is_the_prompt(turns):
     (found,) = candidates(write("a.jsonl", [{"turns": turns}]))
     assert found.prompt == [user(ASKS[0])] and "later questions" in found.mends[0]
+
+
+def test_two_outputs_are_a_pair_only_beside_an_instruction():
+    with pytest.raises(PrefPadError, match="found no chosen and rejected replies"):
+        read(write("a.jsonl", [{"prompt": "Q", "output": ["x", "y"]}]))
 
 
 def test_columns_name_a_lists_item():
