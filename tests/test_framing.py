@@ -80,6 +80,7 @@ def test_a_published_cross_encoder_gives_its_own_scores(prefpad, tmp_path):
     assert found == pytest.approx([10.12, -11.30], abs=0.01)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("cut", ["start", "middle", "end"])
 def test_a_cut_prompt_keeps_the_tokens_between_the_segments(saved, tmp_path, cut):
     folder = saved("judge", tiny_model("roberta", "reward"), pair_tokenizer("roberta"))
@@ -90,7 +91,8 @@ def test_a_cut_prompt_keeps_the_tokens_between_the_segments(saved, tmp_path, cut
     assert (len(ids), ids[0], ids[-4:]) == (12, 1, [2, 2, *pair_tokenizer().encode(" yes")[1:]])
 
 
-@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("adapted", [True, False])
 def test_a_cross_encoder_is_trained_further_on_its_segments(prefpad, saved, data, tmp_path, adapted):
     folder, out = saved("judge", tiny_model("bert", "reward"), pair_tokenizer()), tmp_path / "out"
     given = {"model": str(folder), "processing_class": None, "peft_config": lora("reward") if adapted else None}
@@ -124,6 +126,20 @@ def test_a_model_from_an_earlier_release_keeps_its_trained_rewards(prefpad, save
         assert scored(prefpad, data, folder) == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_resumed_run_keeps_its_framing(tmp_path):
+    def run(folder, framing, checkpoint=None):
+        given = {"processing_class": tiny_tokenizer("<s> $A")}
+        settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "packing": False}
+        trainer = build(tmp_path / folder, "reward", with_=given, framing=framing, **settings)
+        trainer.train(checkpoint)
+        trainer.save_model()
+        return trainer.model.state_dict()
+
+    unbroken = run("first", "trl")
+    torch.testing.assert_close(run("again", None, str(tmp_path / "first/checkpoint-1")), unbroken)
+    assert AutoTokenizer.from_pretrained(tmp_path / "again").encode("a")[0] == 1
+
+
 def test_plain_text_that_was_prepared_for_dpo_is_not_trained_on_with_its_eos(prefpad, saved, data, tmp_path):
     base, chat = saved("base", tiny_model()), write_rows(tmp_path / "chat.jsonl", CHAT)
 
@@ -151,6 +167,7 @@ def sentencepiece():
     return LlamaTokenizer(vocab={piece: at for at, piece in enumerate(letters)}, merges=[], add_bos_token=True)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("make", [lambda: tiny_tokenizer(chat_template=None), sentencepiece], ids=["bpe", "pieces"])
 def test_the_saved_fallback_template_gives_the_ids_of_training(tmp_path, make, streamed):

@@ -193,7 +193,7 @@ def test_settings_that_cannot_be_read_are_not_passed_over(prefpad, adapter, tmp_
 def test_a_merge_that_scores_otherwise_is_not_kept(prefpad, adapter, tmp_path, monkeypatch):
     monkeypatch.setattr(PeftModel, "merge_and_unload", lambda self, **options: self.unload(), raising=False)
     status, _, err = prefpad("merge", adapter, "-o", tmp_path / "merged")
-    assert (status, "was not kept" in err, list((tmp_path / "merged").iterdir())) == (1, True, [])
+    assert (status, "was not kept" in err, (tmp_path / "merged").exists()) == (1, True, False)
 
 
 def test_a_folder_is_replaced_only_on_request_and_keeps_its_other_files(prefpad, merge, adapter, tmp_path):

@@ -121,6 +121,7 @@ def test_a_reference_that_was_replaced_or_moved_stops_score(prefpad, saved, base
     ("case", "message"),
     [
         ("changed", "changed it in memory"),
+        ("changed and precomputed", "changed it in memory"),
         ("synced", "moved in training"),
         ("nameless", "a model in memory"),
         ("unrecorded", "did not record its method"),

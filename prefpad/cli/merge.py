@@ -1,7 +1,7 @@
 """`prefpad merge`: an adapter and its base model as one folder that plain transformers loads."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +9,9 @@ from prefpad.cli import encode_options as encoding
 from prefpad.cli import model_options as weights
 from prefpad.errors import PrefPadError
 from prefpad.notices import printable, say
+
+if TYPE_CHECKING:
+    from prefpad.models.placement import Placement
 
 
 def merge(
@@ -32,22 +35,25 @@ def merge(
 ) -> None:
     """Write a full model with its tokenizer, and check that it scores as the adapter does."""
     adapter, output = _local(adapter), output.expanduser()
-    from prefpad.guard import check_folder
+    from prefpad.guard import check_folder, only_writer
 
     check_folder(output, models=[model])
-    _check_output(output, overwrite)
-    from prefpad.models.loading import run_settings
-    from prefpad.models.merging import Merger
-    from prefpad.models.placement import Placement
+    with only_writer(output):
+        _check_output(output, overwrite)
+        from prefpad.models.placement import Placement
 
-    settings = run_settings(adapter)
-    quantized = settings.quantization is not None if load_in_4bit is None else load_in_4bit
-    placement = Placement(device, dtype and dtype.value, quantized, trust_remote_code, allow_mismatch)
-    merger = Merger(adapter, model and _local(model), placement)
+        placement = Placement(device, dtype and dtype.value, load_in_4bit, trust_remote_code, allow_mismatch)
+        _merge(adapter, model and _local(model), output, placement)
+
+
+def _merge(adapter: str, base: str | None, output: Path, placement: "Placement") -> None:
+    from prefpad.guard import check_folder
+    from prefpad.models.merging import Merger
+
+    merger = Merger(adapter, base, placement)
+    settings = merger.settings
     check_folder(output, models=[merger.base_name, merger.recorded_base])
-    if quantized:
-        say("The adapter is merged into the values of the quantized weights. For the original ones: --no-load-in-4bit.")
-    elif settings.quantization is not None:
+    if settings.quantization is not None and not placement.quantizes(settings):
         say("The adapter was trained on quantized weights. It is merged into, and compared on, the original ones.")
     found = merger.write(output)
     kind = "reward" if merger.reward else "language"
@@ -66,7 +72,9 @@ def _local(name: str) -> str:
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
+    from prefpad.guard import LOCK
+
     if (output / "adapter_config.json").exists():
         raise PrefPadError(f"{output} holds an adapter, which transformers would load instead. Choose another folder.")
-    if not overwrite and any(path.name != ".partial" for path in output.glob("*")):
+    if not overwrite and any(path.name not in (".partial", LOCK) for path in output.glob("*")):
         raise PrefPadError(f"{output} is not empty. Choose another folder, or pass --overwrite to replace its model.")

@@ -22,6 +22,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from prefpad.compat import Forward
+from prefpad.engine.gather import gather_rows
 from prefpad.engine.logprobs import Kernel, LogitMap, TokenScores, chunked_head, scores_from_logits
 from prefpad.engine.passes import Scores, upload
 from prefpad.notices import warn
@@ -93,7 +94,7 @@ class TokenHead:
         )
         encoded = model.get_encoder()(input_ids=prompt_ids, attention_mask=mask).last_hidden_state
         output = forward(
-            encoder_outputs=BaseModelOutput(last_hidden_state=encoded[prompt_of.to(encoded.device)]),
+            encoder_outputs=BaseModelOutput(last_hidden_state=gather_rows(encoded, prompt_of)),
             attention_mask=mask[prompt_of],
             labels=targets,
             use_cache=False,

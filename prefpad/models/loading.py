@@ -168,6 +168,9 @@ def load_model(
     quantized weights are replaced by the values that they stand for. `complain` is told of a head that is not the saved
     one, which is in order only for training. With `all_labels`, a classifier may have several.
     """
+    from prefpad.models.precision import forbid_cudnn_attention  # commands that need no weights import no torch
+
+    forbid_cudnn_attention()
     revision = None
     if (own := adapter_config(name, options.get("revision"))) is not None:
         name, adapter, revision = own.base_model_name_or_path, name, options.get("revision")

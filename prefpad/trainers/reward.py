@@ -28,17 +28,11 @@ from prefpad.engine.passes import Scores
 from prefpad.errors import PrefPadError
 from prefpad.methods.base import Batch
 from prefpad.methods.stock import Reward
-from prefpad.models.framing import (
-    adding_nothing,
-    framing_for_training,
-    mark_segments,
-    require_segments,
-)
-from prefpad.models.loading import auto_class, separate_pad_from_eos
-from prefpad.models.standalone import add_base_copy, head_weights, remove_base_copy
-from prefpad.models.weights import is_partitioned
-from prefpad.notices import say, warn
+from prefpad.models.framing import adding_nothing, framing_for_training, mark_segments, require_segments
+from prefpad.models.loading import separate_pad_from_eos
+from prefpad.notices import say
 from prefpad.trainers.base import ComputeMetrics, Optimizers, PrefPadTrainer, default_config
+from prefpad.trainers.base_copy import save_base_copy
 from prefpad.trainers.batches import Collator, Columns
 from prefpad.trainers.config import PrefPadRewardConfig
 from prefpad.trainers.data import DataLike, Encoded, MappedStream, Unread, column, mapped
@@ -46,7 +40,6 @@ from prefpad.trainers.setup import Arguments, Processor, base_model
 
 _SIDES, _SCORES = ("chosen_ids", "rejected_ids"), ("score_chosen", "score_rejected")
 _DROPPED = ("prompt_ids", *MASK_COLUMNS)
-_NEEDS_MERGE = "For a model that loads with no arguments, run `prefpad merge`."
 
 
 class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
@@ -82,48 +75,16 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """An adapter gets a copy of its base model, except in a checkpoint."""
-        super().save_model(output_dir, _internal_call)
-        if _internal_call or not is_peft_model(self.model):
-            return
-        folder = Path(output_dir or self.args.output_dir)
-        model = base_model(self.model)
-        source = self._parts.checkpoints.recorder.base
-        if reason := self._why_no_base_copy():
-            say(f"Only the adapter is saved, because {reason}. {_NEEDS_MERGE}")
-            return
-        head = head_weights(model)
-        if not self.args.should_save:
-            return
-        try:
-            add_base_copy(
-                folder, model, head, source, self._saved_processor(), trust_remote_code=self.args.trust_remote_code
-            )
-        except PrefPadError as error:
-            warn(f"The adapter is saved without a copy of its base model. {error} {_NEEDS_MERGE}")
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        if self.args.should_save:
-            remove_base_copy(Path(output_dir or self.args.output_dir), keep=self.model.config.name_or_path)
-        with compat.swapped(self, processing_class=self._saved_processor()):
-            super()._save(output_dir, state_dict)
-
-    def _saved_processor(self) -> Processor:
-        bare = self._parts.data.settings.framing == "bare"
-        return adding_nothing(self.processing_class) if bare else self.processing_class
-
-    def _why_no_base_copy(self) -> str | None:
-        model = base_model(self.model)
-        if not getattr(self.args, "save_base_model", True):
-            return "`save_base_model` is off"
-        if self.args.push_to_hub:
-            return "its folder is pushed to the Hub"
-        if not self._parts.checkpoints.recorder.base.name:
-            return "its base model was not loaded from anywhere"
-        if is_partitioned(model):
-            return "under ZeRO-3 no rank can load the base model alone"
-        if auto_class(model.config, reward=True).__name__ != "AutoModelForSequenceClassification":
-            return "transformers has no reward model of this family"
-        return None
+        data = self._parts.data
+        processor = adding_nothing(self.processing_class) if data.settings.framing == "bare" else self.processing_class
+        with compat.swapped(self, processing_class=processor):
+            super().save_model(output_dir, _internal_call)
+            if _internal_call:
+                return
+            if is_peft_model(self.model):
+                save_base_copy(self, Path(output_dir or self.args.output_dir), self._parts.checkpoints.recorder.base)
+        if data.recorded.as_chat:
+            say("The reward model learned on its plain text as conversations, so call it with messages, also in GRPO.")
 
     def _method(self) -> Reward:
         return Reward(trl_loss=self._loss_of_scores)
