@@ -8,6 +8,8 @@ import torch
 from datasets import Dataset
 from peft import AutoPeftModelForSequenceClassification
 from transformers import (
+    AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
@@ -19,7 +21,7 @@ from trl import GRPOConfig, GRPOTrainer
 from prefpad.recipes import dpo, kto, reward
 from tests.encode.samples import write_rows
 from tests.stacks import in_this_stack
-from tests.tiny import TEMPLATE, logp_alone, reward_alone, text_pairs, tiny_model, tiny_tokenizer
+from tests.tiny import TEMPLATE, VOCAB, logp_alone, reward_alone, text_pairs, tiny_model, tiny_tokenizer
 from tests.trainers.twins import QUIET, build, lora
 
 PLAIN = text_pairs(4)
@@ -184,6 +186,16 @@ def test_a_reward_adapter_loads_on_the_weights_that_it_was_trained_on(saved, tmp
         given["model"].resize_token_embeddings(model.config.vocab_size + 2)
     trainer = saved_adapter(tmp_path / "out", base, given)
     assert loaded_rewards(tmp_path / "out", trainer) == pytest.approx(trained_rewards(trainer), abs=1e-3)
+
+
+def test_a_new_pooler_that_the_adapter_does_not_hold_is_kept(prefpad, saved, tmp_path):
+    sizes = {"hidden_size": 32, "pooler_hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    config = AutoConfig.for_model("deberta-v2", vocab_size=VOCAB, num_hidden_layers=1, initializer_range=0.2, **sizes)
+    trainer = saved_adapter(tmp_path / "out", saved("base", AutoModel.from_config(config)))
+    expected = pytest.approx(trained_rewards(trainer), abs=1e-4)
+    assert loaded_rewards(tmp_path / "out", trainer) == expected
+    assert prefpad("merge", tmp_path / "out", "-o", tmp_path / "merged")[0] == 0
+    assert loaded_rewards(tmp_path / "merged", trainer) == expected
 
 
 def test_the_copy_of_the_base_follows_each_save_and_is_no_part_of_a_later_run(saved, tmp_path):

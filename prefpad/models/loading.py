@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
+from safetensors import safe_open
 from transformers.utils import find_adapter_config_file
 
 from prefpad.encode.saved import FILE as SETTINGS_FILE
@@ -192,7 +193,10 @@ def load_model(
         missing, unused = keys["missing_keys"], keys["unexpected_keys"]
         if reward and not keys["mismatched_keys"] and all(map(HEAD.search, [*missing, *unused])):
             report.clear()
-    if new := sorted(key for key in missing if HEAD.search(key) and not (saved and key in saved.shapes)):
+    new = sorted(key for key in missing if HEAD.search(key) and not (saved and key in saved.shapes))
+    if saved is not None:
+        new = _take_from_base_copy(model, Path(saved.name), new)
+    if new:
         if complain:
             complain(f"{adapter or name} lacks its head's {new[0]}, so its scores would be random. Save it with that.")
         elif reward:
@@ -217,6 +221,17 @@ def load_model(
         return model
     frozen_copy = find_file(saved.name, f"{REFERENCE}/adapter_config.json", revision)
     return saved.attach(model, trainable=trainable, start=REFERENCE if frozen_copy else None)
+
+
+def _take_from_base_copy(model: PreTrainedModel, adapter: Path, keys: list[str]) -> list[str]:
+    """peft leaves out a head's frozen part, such as DeBERTa's pooler. Returns the keys that the copy lacks too."""
+    found: dict[str, Any] = {}
+    for path in (adapter / BASE_COPY).glob("model*.safetensors") if keys else ():
+        with safe_open(path, "pt") as file:
+            found |= {key: file.get_tensor(key) for key in set(keys) & set(file.keys())}
+    if found:
+        model.load_state_dict(found, strict=False)
+    return [key for key in keys if key not in found]
 
 
 @contextmanager
