@@ -57,12 +57,12 @@ def test_ddp_keeps_a_second_copy_of_the_gradients_and_fsdp_shards_what_does_not_
 def test_a_pair_that_is_too_long_is_offloaded_if_the_host_has_room_and_otherwise_cut(plan, prefpad, flags, tmp_path):
     row = {"prompt_ids": [7] * 12_000, "chosen_ids": [8] * 12_000, "rejected_ids": [9] * 12_000}
     long = ["--dataset_name", write_rows(tmp_path / "long.jsonl", [row] * 2), "--max_length", 24_000]
-    long += ["--use_peft", "--load_in_4bit", "--dtype", "bfloat16", "--gpu-memory", 9.5]
+    long += ["--use_peft", "--load_in_4bit", "--dtype", "bfloat16", "--gpu-memory", 10.2]
     found = plan(*long)
     assert found["memory"]["weights"] == pytest.approx(2 * WEIGHTS - (2 - 0.5 - 4 / 64) * IN_LAYERS, rel=0.01)
     assert (found["fits"], found["offloaded"], found["tiled"]) == (True, LAYERS, True)
     status, output, _ = prefpad("plan", *flags, *long, "--host-memory", 0)
-    assert status == 0 and "does not fit 1 GPU of 9.5 GB" in output and "add --max_length" in output
+    assert status == 0 and "does not fit 1 GPU of 10.2 GB" in output and "add --max_length" in output
 
 
 def test_experts_in_fp32_are_planned_and_a_table_of_positions_bounds_the_longest_pair(plan, saved):
