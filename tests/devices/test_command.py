@@ -107,13 +107,13 @@ def test_a_command_that_cannot_start_ends_with_the_shells_status(name, status, t
     assert f"prefpad: error: Cannot run '{tmp_path / name}'" in result.stderr
 
 
-def test_gpu_ids_is_reported_and_the_launch_goes_on(tmp_path):
+def test_a_launch_with_other_gpu_ids_is_refused(tmp_path):
     launcher = tmp_path / "accelerate"
     launcher.write_text('#!/bin/sh\necho "$@"\n')
     launcher.chmod(0o755)
     result = run("--devices", "0,1", "--", str(launcher), "launch", "--gpu_ids", "0,1", "train.py")
-    assert result.stdout == "launch --gpu_ids 0,1 train.py\n"
-    assert f"--gpu_ids is '0,1' and will overwrite {CUDA}='6,4'" in result.stderr
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"prefpad: error: --gpu_ids 0,1 conflicts with --devices, which chose {CUDA}='6,4'" in result.stderr
 
 
 def test_the_overview_shows_devices_links_and_settings(install_gpus):

@@ -1,28 +1,15 @@
-"""accelerate's `gpu_ids` overwrites the visible devices, so a launch that has it draws a warning."""
+"""accelerate's `gpu_ids` would overwrite the chosen devices. The oracle is a worker that the launcher starts."""
 
 import os
 
 import pytest
+from accelerate.commands import launch
 
-from prefpad.devices.launch import warn_of_gpu_ids
+from prefpad import PrefPadError
+from prefpad.devices.launch import keeping_devices
 
 CUDA = "CUDA_VISIBLE_DEVICES"
-
-
-@pytest.fixture
-def warnings_for(caplog, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "pinned.yaml").write_text("gpu_ids: 0,1\n")
-    (tmp_path / "pinned.json").write_text('{"gpu_ids": "0,1"}')
-    (tmp_path / "open.yaml").write_text("gpu_ids: all\n")
-    (tmp_path / "broken.yaml").write_text("gpu_ids: [\n")
-
-    def check(command, **variables):
-        caplog.clear()
-        warn_of_gpu_ids(command.split(), {CUDA: "6,4"} | variables)
-        return caplog.messages
-
-    return check
+CHOSEN = {CUDA: "6,4"}
 
 
 @pytest.mark.parametrize(
@@ -32,48 +19,33 @@ def warnings_for(caplog, monkeypatch, tmp_path):
         "uv run accelerate launch --multi_gpu --num_processes 2 --gpu-ids=0,1 train.py",
         "bin/accelerate-launch --config_file open.yaml --gpu_ids 0,1 train.py",
         "python -m accelerate.commands.launch --gpu_ids 0,1 -m train",
-        "accelerate launch --config_file pinned.yaml train.py",
-        "accelerate launch --config-file=pinned.json train.py",
     ],
 )
-def test_gpu_ids_draws_one_warning_with_its_remedy(warnings_for, command):
-    [warning] = warnings_for(command)
-    assert f"is '0,1' and will overwrite {CUDA}='6,4'" in warning
-    assert "--gpu_ids all" in warning
+def test_an_option_that_names_other_devices_is_refused(command):
+    with pytest.raises(PrefPadError, match=f"--gpu_ids 0,1 conflicts with --devices, which chose {CUDA}='6,4'"):
+        keeping_devices(command.split(), CHOSEN)
 
 
 @pytest.mark.parametrize(
-    "command",
-    [
-        "accelerate launch train.py",
-        "accelerate launch --gpu_ids 6,4 train.py",
-        "accelerate launch --config_file open.yaml train.py",
-        "accelerate launch --config_file pinned.yaml --gpu_ids all train.py",
-        "accelerate launch --multi_gpu train.py --gpu_ids 0,1",
-        "accelerate launch -m train --config_file pinned.yaml",
-        "python train.py launch --gpu_ids 0,1",
-    ],
+    "rest",
+    ["train.py", "--gpu_ids 6,4 train.py", "--gpu_ids all train.py", "train.py --gpu_ids 0,1", "-m train --gpu_ids 0"],
 )
-def test_a_launch_that_keeps_the_devices_draws_none(warnings_for, command):
-    assert warnings_for(command) == []
+def test_the_workers_get_the_chosen_devices_whatever_the_config_says(tmp_path, monkeypatch, mocker, rest):
+    config = tmp_path / "pinned.yaml"
+    config.write_text("compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 1\ngpu_ids: '0'\n")
+    mocker.patch.dict(os.environ, CHOSEN)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(f"import os; open('seen', 'w').write(os.environ['{CUDA}'])")
+
+    def devices_of_a_worker(command):
+        launch.launch_command(launch.launch_command_parser().parse_args(command[2:]))
+        return (tmp_path / "seen").read_text()
+
+    launcher = ["accelerate", "launch", "--config_file", str(config)]
+    assert devices_of_a_worker([*launcher, "train.py"]) == "0"
+    assert devices_of_a_worker(keeping_devices([*launcher, *rest.split()], CHOSEN)) == "6,4"
 
 
-@pytest.mark.parametrize(("variable", "folder"), [("HF_HOME", ""), ("HOME", ".cache/huggingface")])
-def test_accelerates_default_config_is_read_unless_another_is_named(warnings_for, tmp_path, variable, folder):
-    os.environ[variable] = str(tmp_path / "home")
-    default = tmp_path / "home" / folder / "accelerate/default_config.yaml"
-    default.parent.mkdir(parents=True)
-    default.write_text("gpu_ids: '0'\n")
-    [warning] = warnings_for("accelerate launch train.py")
-    assert warning.startswith(f"gpu_ids in {default} is '0'")
-    assert warnings_for("accelerate launch --config_file open.yaml train.py") == []
-
-
-def test_an_unreadable_config_is_reported_as_unchecked(warnings_for):
-    [warning] = warnings_for("accelerate launch --config_file broken.yaml train.py")
-    assert "not checked for gpu_ids" in warning
-
-
-def test_on_rocm_gpu_ids_is_reported_as_having_no_effect(warnings_for):
-    [warning] = warnings_for("accelerate launch --gpu_ids 0 train.py", HIP_VISIBLE_DEVICES="6,4")
-    assert "no effect" in warning
+def test_another_command_is_left_as_it_is():
+    command = ["python", "train.py", "launch", "--gpu_ids", "0,1"]
+    assert keeping_devices(command, CHOSEN) == command
