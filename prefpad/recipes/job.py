@@ -11,15 +11,16 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from prefpad import ranks
 from prefpad.atomic import atomic_path
-from prefpad.notices import say, warn
+from prefpad.errors import PrefPadError
+from prefpad.notices import say
 
 
 def train_until_stopped(trainer: Trainer) -> bool:
     """Trains, and returns whether the run is complete. If it is not, a checkpoint holds its last step."""
     if folder := os.getenv("PREFPAD_JOB_DIR"):
-        trainer.add_callback(_Job(Path(folder)))
         if trainer.args.save_only_model:
-            warn("With `save_only_model`, a job that is requeued loses its optimizer's state. Turn it off.")
+            raise PrefPadError("With `save_only_model`, a requeued job would lose its optimizer's state. Turn it off.")
+        trainer.add_callback(_Job(Path(folder)))
     try:
         trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     except _Stopped:

@@ -160,7 +160,9 @@ class Checkpoints:
         self._has_made_way = False
         with ranks.failing_together():
             if resumed is not None:
-                self._continuity.check(resumed, run_settings(str(resumed.folder)))
+                saved = run_settings(str(resumed.folder))
+                self._continuity.take_over_beta(resumed, saved)
+                self._continuity.check(resumed, saved)
             self._check_other_checkpoints()
         if resumed is None:
             return

@@ -9,16 +9,16 @@ from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from prefpad import compat
-from prefpad.encode.saved import RunSettings, differences
+from prefpad.encode.saved import BaseWeights, RunSettings, differences
 from prefpad.encode.table import id_columns, ids_fingerprint
 from prefpad.errors import PrefPadError
-from prefpad.models.identity import adapter_settings
+from prefpad.models.identity import adapter_settings, base_weights
 from prefpad.models.loading import adapter_config
-from prefpad.notices import warn
+from prefpad.notices import say, warn
 from prefpad.trainers.config import Options
 from prefpad.trainers.data import data_seed
 from prefpad.trainers.record import Recorder
-from prefpad.trainers.run_folder import Checkpoint, best_checkpoint
+from prefpad.trainers.run_folder import STATE, Checkpoint, best_checkpoint
 
 _FINGERPRINT = "the data's fingerprint"
 _RANKS = "the number of ranks"
@@ -111,6 +111,21 @@ class Continuity:
                 f"{found.folder}, or turn off `load_best_model_at_end`."
             )
 
+    def _check_reference(self, found: Checkpoint, saved: RunSettings) -> None:
+        """No checkpoint holds a reference that is a model of its own, so the run must bring the same one."""
+        name = self.recorder.reference
+        base = self.recorder.base
+        was = saved.reference.weights if saved.reference else None
+        if was is None and saved.method and saved.base and saved.method.reference == saved.base.name:
+            was = saved.base
+        if not name or was is None or not self.options.self_check:
+            return
+        if _differ(was, base if name == base.name else base_weights(name, None)):
+            raise PrefPadError(
+                f"{found.folder} was trained against the reference {was.name}, and this run's, {name}, has other "
+                "weight files. Give the model that the run started from. To go on all the same, set `self_check=False`."
+            )
+
     def _check_restorable(self, found: Checkpoint, saved: RunSettings) -> None:
         """Whether the checkpoint's weights and optimizer fit this run. No setting overrules that."""
         trainer, config = self.trainer, None if saved.adapter else adapter_config(str(found.folder))
@@ -135,9 +150,19 @@ class Continuity:
                 "on as many ranks, or start a new run with that folder as its model."
             )
 
+    def take_over_beta(self, found: Checkpoint, saved: RunSettings) -> None:
+        """A config that gives no `beta` goes on with the run's, whatever the default is today."""
+        args = self.trainer.args
+        beta = _settings_of(found, saved).get("beta")
+        if not getattr(args, "sets_beta", True) and beta not in (None, args.beta):
+            args.beta = beta
+            self.trainer.beta = beta
+            say(f"`beta` is {beta}, as it was for {found.folder}.")
+
     def check(self, found: Checkpoint, saved: RunSettings) -> None:
         self._check_restorable(found, saved)
         self._check_best(found)
+        self._check_reference(found, saved)
         args, step, per_epoch = self.trainer.args, found.step, self._steps_per_epoch()
         order, stored = self.data_order(), dict(found.record.get("order", {}))
         stored = {key: value for key, value in stored.items() if key != _FINGERPRINT or value}  # rows may be unencoded
@@ -179,6 +204,15 @@ class Continuity:
             warn(f"{found.folder} is at this run's last step, so nothing is left to train.")
         elif changed:
             warn(f"{found.folder} was trained otherwise: {changed}.")
+
+
+def _differ(was: BaseWeights, now: BaseWeights) -> bool:
+    """A folder may be a download of a Hub model, so the two differ for sure only if it is a checkpoint."""
+    if was.fingerprint and now.fingerprint:
+        return was.fingerprint != now.fingerprint
+    if was.commit and now.commit:
+        return was.commit != now.commit
+    return bool(was.commit) and Path(now.name, STATE).exists()
 
 
 def _settings_of(found: Checkpoint, saved: RunSettings) -> dict[str, object]:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from prefpad import PrefPadError
 from prefpad.guard import LOCK, only_writer
-from tests.tiny import text_pairs
+from tests.tiny import text_pairs, tiny_model
 from tests.trainers.test_resume import BEST, BEST_STEP, SAVING, Watch, assert_same
 from tests.trainers.twins import After, build, logged
 
@@ -83,6 +83,12 @@ def test_the_best_checkpoint_is_found_after_a_move_and_is_missed_if_it_is_gone(t
     shutil.rmtree(moved / f"checkpoint-{BEST_STEP}")
     with pytest.raises(PrefPadError, match="The best step so far is 2, and its checkpoint is gone"):
         resumed.train(True)
+
+
+def test_a_full_run_does_not_resume_against_its_own_checkpoint_as_the_reference(tmp_path, saved):
+    trainer_in(tmp_path / "out", 1, with_={"model": str(saved("base", tiny_model()))}).train()
+    with pytest.raises(PrefPadError, match=r"against the reference .*base, and this run's, .*checkpoint-1, has other"):
+        trainer_in(tmp_path / "out", 2, with_={"model": str(tmp_path / "out/checkpoint-1")}).train(True)
 
 
 def test_a_second_training_in_one_folder_is_refused(tmp_path):
