@@ -1,5 +1,6 @@
 """No command or recipe destroys what it reads, a model, the Hub's cache, or a file that prefpad did not write."""
 
+import errno
 import os
 import resource
 import shutil
@@ -10,11 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from prefpad.atomic import staged, writing_to
 from prefpad.errors import PrefPadError
+from prefpad.guard import LOCK, only_writer
 from prefpad.recipes import dpo
 from prefpad.recipes.earlier import check_earlier_run
 from tests.encode.samples import write_rows
@@ -145,6 +148,44 @@ def test_a_recipe_keeps_a_finished_run_and_the_users_readme(notices, capsys):
     assert Path("out/_earlier-1/checkpoint-1/adapter_model.safetensors").read_bytes() == first
     assert not Path("out/adapter_config.json").exists()  # which transformers would load in place of the new model
     assert [path.read_text() for path in Path("out").glob("*.bak*")] == ["mine"]
+
+
+def test_a_second_merge_on_one_output_is_refused(prefpad, mocker):
+    save = PreTrainedTokenizerBase.save_pretrained
+    second = []
+
+    def merge_meanwhile(*args, **kwargs):
+        command = [sys.executable, "-m", "prefpad", "merge", "adapter", "-o", "new/merged", "--overwrite"]
+        second.append(subprocess.run(command, capture_output=True, text=True))
+        return save(*args, **kwargs)
+
+    mocker.patch.object(PreTrainedTokenizerBase, "save_pretrained", merge_meanwhile)
+    assert prefpad("merge", "adapter", "-o", "new/merged")[0] == 0
+    assert (second[0].returncode, "Another run is writing new/merged" in second[0].stderr) == (1, True)
+    assert "model.safetensors" in os.listdir("new/merged") and LOCK not in os.listdir("new/merged")
+
+
+def test_a_recipe_is_refused_a_folder_in_use_and_moves_nothing_there(capsys):
+    os.mkdir("out")
+    Path("out/README.md").write_text("mine")
+    with only_writer(Path("out")), pytest.raises(SystemExit):
+        train()
+    assert "Another run is writing out" in capsys.readouterr().err and contents("out") == {"README.md": b"mine"}
+
+
+def test_a_lock_leaves_no_trace_and_a_file_system_without_locks_stops_nothing(mocker, notices):
+    before = contents()
+    mocker.patch.object(FileLock, "acquire", side_effect=OSError(errno.ENOLCK, "No locks available"))
+    with only_writer(Path("new/folder")):
+        assert Path("new/folder").is_dir()
+    assert "has no locks" in notices() and contents() == before
+
+
+def test_a_job_that_could_not_be_resumed_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("PREFPAD_JOB_DIR", ".")
+    with pytest.raises(SystemExit):
+        train("--save_only_model")
+    assert "a requeued job would lose its optimizer's state" in capsys.readouterr().err
 
 
 def test_a_finished_run_moves_before_a_pushed_checkpoint_can_replace_it():

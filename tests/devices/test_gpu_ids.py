@@ -34,6 +34,7 @@ def test_the_workers_get_the_chosen_devices_whatever_the_config_says(tmp_path, m
     config = tmp_path / "pinned.yaml"
     config.write_text("compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 1\ngpu_ids: '0'\n")
     mocker.patch.dict(os.environ, CHOSEN)
+    mocker.patch("accelerate.utils.launch.get_torch_accelerator_backend", return_value=("cuda", None), create=True)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(f"import os; open('seen', 'w').write(os.environ['{CUDA}'])")
 
