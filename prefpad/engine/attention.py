@@ -4,7 +4,7 @@ Every back end starts from one gather that lays each segment's keys side by side
 The portable ones loop over the segments, with SDPA or with plain matrix products. None builds a mask over the row.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -252,7 +252,3 @@ def products_are_faster(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_bf16")
-
-
-def cpu_capabilities() -> Mapping[str, object]:
-    return torch.cpu.get_capabilities()

@@ -22,6 +22,7 @@ from prefpad.atomic import writing_to
 from prefpad.collate.sampler import hold_out
 from prefpad.data import Source, open_source
 from prefpad.data.counts import RowCounts
+from prefpad.data.source import HELD_OUT
 from prefpad.encode.chat.fallback import PLAIN_FORM, own_template, provide_template
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.images import ImageEncoder
@@ -149,7 +150,8 @@ class TrainerData:
                 Path(name), tokenizer, settings, strict=strict, needs_pairs=not self.takes_labels, processor=self.images
             )
         else:
-            source = open_source(data).by_label() if self.takes_labels else open_source(data).pairs_only()
+            source = open_source(data, split=None if role == "train" or self.holds_out else HELD_OUT)
+            source = source.by_label() if self.takes_labels else source.pairs_only()
             if source.streaming:
                 self.has_images |= self.images is not None and _opens_with_images(source)
                 encoder = Encoder(tokenizer, settings, self.images)

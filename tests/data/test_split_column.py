@@ -7,6 +7,7 @@ from prefpad import PrefPadError, load_pairs
 from prefpad.data import open_source
 from tests.data.samples import ROW, converted, read, write
 from tests.data.test_recipe_sources import picked
+from tests.trainers.twins import build
 
 SPLITS = ["test", "train", "train", "val"]
 ROWS = [{**ROW, "prompt": f"Q{number}", "split": split} for number, split in enumerate(SPLITS)]
@@ -57,3 +58,9 @@ def test_a_recipe_evaluates_on_the_test_rows_and_never_trains_on_them():
     assert picked(dataset_name="a.jsonl") == picked(dataset_name="a.jsonl", eval_dataset_name="a.jsonl") == expected
     with pytest.raises(PrefPadError, match="no training split"):
         picked(dataset_name=write("b.jsonl", ROWS[:1]))
+
+
+def test_a_trainer_that_is_given_one_file_for_both_evaluates_on_its_held_out_rows(tmp_path):
+    write("a.jsonl", ROWS)
+    trainer = build(tmp_path / "run", with_={"train_dataset": "a.jsonl", "eval_dataset": "a.jsonl"})
+    assert [list(data["origin_number"]) for data in (trainer.train_dataset, trainer.eval_dataset)] == [[2, 3], [1]]
