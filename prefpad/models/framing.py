@@ -88,8 +88,8 @@ def from_first_release(name: str) -> bool:
 
 
 def takes_segments(tokenizer: PreTrainedTokenizerBase) -> bool:
-    frame = Frame.of(tokenizer, framing="segments")
-    return frame.encoder and bool(frame.prefix and frame.between)
+    frame = Frame.of(tokenizer)  # a decoder's tokenizer may refuse a pair of texts, so it is not given one
+    return frame.encoder and bool(frame.prefix and Frame.of(tokenizer, framing="segments").between)
 
 
 def require_segments(tokenizer: PreTrainedTokenizerBase) -> None:
