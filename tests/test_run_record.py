@@ -257,7 +257,7 @@ def test_a_head_that_is_lost_or_would_be_ignored_is_refused(prefpad, saved, base
     head, weights = {"v_head.summary.weight": torch.ones(1, 32)}, saved("inside", tiny_model()) / "model.safetensors"
     save_file(load_file(weights) | head, weights)
     save_file(head, saved("beside", tiny_model()) / "value_head.safetensors")
-    trained(tmp_path / "unsaved", base, "reward", {"peft_config": lora("reward")})
+    trained(tmp_path / "unsaved", base, "reward", save_base_model=False)
     weights = tmp_path / "unsaved/adapter_model.safetensors"
     save_file({key: value for key, value in load_file(weights).items() if "score" not in key}, weights)
     cases = {"lost": "lacks its head's score.weight", "inside": "v_head.summary", "beside": "value_head.safetensors"}

@@ -46,7 +46,7 @@ def add_base_copy(
     if getattr(trained, "is_quantized", False):  # the copy is stored quantized, and so is what the adapter learned on
         quantization = copy.deepcopy(config.quantization_config)
         options |= {"quantization_config": quantization, "dtype": config.dtype, "device_map": trained.device}
-    with repeating(), torch.random.fork_rng(devices=[trained.device] if trained.device.type == "cuda" else []):
+    with repeating(), torch.random.fork_rng(devices=[]):
         model = load_model(source.name, reward=True, **options)
         if vocabulary_size(model) != vocabulary_size(trained):
             model.resize_token_embeddings(vocabulary_size(trained), mean_resizing=False)
