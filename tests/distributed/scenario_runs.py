@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from prefpad.models.loading import load_model
+from prefpad.models.loading import is_reward_model, load_model
 from prefpad.models.placement import Placement
 from prefpad.models.runs import load_run
 from tests.distributed import scenarios
@@ -16,7 +16,9 @@ from tests.tiny import tiny_model, tiny_tokenizer
 
 
 def weights(file):
-    return load_file(file) if "adapter" in file.name else load_model(str(file.parent)).state_dict()
+    if "adapter" in file.name:
+        return load_file(file)
+    return load_model(str(file.parent), reward=is_reward_model(str(file.parent))).state_dict()
 
 
 class Launch:
