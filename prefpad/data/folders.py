@@ -20,8 +20,8 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5})")
 _SHARDED_SPLIT = re.compile(rf"((?:train|test|val|dev|eval)\w*|filtered|raw){_SHARD.pattern}")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SPLIT_WORD = re.compile(
-    r"((?P<train>train(ing)?)|(?P<test>test(ing)?|holdout|heldout)|(?P<validation>val(id(ation)?)?|dev|eval(uation)?))"
-    r"(set|data|dataset|split|pairs)?"
+    r"((?P<train>train(ing)?)|(?P<test>(dev)?test(ing)?|h[eo]ldout)"
+    r"|(?P<validation>val(id(ation)?)?|dev|eval(uation)?))(set|data|dataset|split|pairs)?"
 )
 _FORMAT_FOLDERS = {"data", *(ending[1:] for ending in FORMATS)}
 
@@ -77,7 +77,7 @@ def splits_of(paths: list[Path]) -> list[str]:
 
 def split_named(name: str) -> str:
     """`train`, `test` or `validation`, by the last word in the name that means one of them."""
-    for word in reversed(_WORD.findall(name)):
+    for word in reversed(_WORD.findall(re.sub(r"(?i)(h[eo]ld)[-_ ]?out", "Heldout", name))):
         if match := _SPLIT_WORD.fullmatch(word.lower()):
             return next(split for split, text in match.groupdict().items() if text)
     return ""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     SourceLike: TypeAlias = "str | os.PathLike[str] | Dataset | DatasetDict | IterableDataset | Source"
 
 HELD_OUT = "<held out>"  # as `split`: the first for testing or validation, or the default if there is none
-_SPLIT_COLUMNS = ("split", "Split", "SPLIT", "data_split", "dataset_split", "partition")
+_SPLIT_COLUMN = re.compile(r"(?i)(?P<own>(data(set)?)?.?split(.?name)?|partition)|(?P<inside>metadata)|(sub)?set|fold")
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class Source:
 
     def split_of(self, row: Row) -> str:
         """By the row's `split` column. Whatever is not named as test or validation data is for training."""
-        for column in [self.columns["split"]] if "split" in self.columns else _SPLIT_COLUMNS:
+        for column, is_sure in _split_columns(tuple(row.values), self.columns.get("split")).items():
             name = Cell(column, lookup(row.values, column)).meaning
-            if column and isinstance(name, str) and is_held_out(name := name.strip().lower()):
+            if isinstance(name, str) and is_held_out(name := name.strip().lower()) and (is_sure or name.isalpha()):
                 return name
         return "train"
 
@@ -168,14 +168,28 @@ def open_source(
     return found
 
 
+@lru_cache(maxsize=64)
+def _split_columns(names: tuple[str, ...], given: str | None) -> dict[str, bool]:
+    """The columns that may name a row's split, and whether that is all they can name. A `subset` may be a topic."""
+    if given is not None:
+        return {given: True} if given else {}
+    found = filter(None, map(_SPLIT_COLUMN.fullmatch, names))
+    return {match[0] + (".split" if match["inside"] else ""): bool(match["own"] or match["inside"]) for match in found}
+
+
 def _by_split_column(whole: Source, wanted: str | None) -> Source:
     """A column that names test or validation rows divides the data. Only its first rows are searched for the column."""
     if whole.dataset is not None and not hasattr(whole.dataset, "__len__"):  # a stream is not read ahead
-        may_have = "split" in whole.columns or {*_SPLIT_COLUMNS} & {*(whole.dataset.column_names or _SPLIT_COLUMNS)}
+        may_have = _split_columns(tuple(whole.dataset.column_names or ["split"]), whole.columns.get("split"))
         part = wanted if may_have and wanted != HELD_OUT and is_held_out(wanted or "") else None
         return replace(whole, part=part or "train", split=part or whole.split)
-    names = {name for row in islice(whole.rows(), HEAD_ROWS) for name in row.values}
-    has_column = whole.columns.get("split", not names.isdisjoint(_SPLIT_COLUMNS))
+    head = list(islice(whole.rows(), HEAD_ROWS))
+    columns = _split_columns(tuple({name: None for row in head for name in row.values}), whole.columns.get("split"))
+    has_column = "split" in whole.columns or any(
+        isinstance(name := Cell(column, lookup(row.values, column)).meaning, str) and (is_sure or split_named(name))
+        for column, is_sure in columns.items()
+        for row in head
+    )
     splits = list(dict.fromkeys(map(whole.split_of, whole.rows()))) if has_column else []
     if not any(map(is_held_out, splits)) or ("train" not in splits and whole.splits[1:]):
         return replace(whole, part=None if splits else "train")

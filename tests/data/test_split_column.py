@@ -39,10 +39,24 @@ def test_a_column_that_first_appears_late_holds_its_rows_out_too(caplog):
     assert 'the rows of the split "test" are left out' in caplog.text
 
 
+@pytest.mark.parametrize("column", ["Data Split", "split_name", "set", "subset", "fold", "metadata"])
+def test_the_column_may_have_another_usual_name(column):
+    cells = [{"split": split} if column == "metadata" else split for split in SPLITS]
+    write("a.jsonl", [{**ROW, "prompt": f"Q{number}", column: cell} for number, cell in enumerate(cells)])
+    assert (prompts("a.jsonl"), prompts("a.jsonl", split="test")) == (["Q1", "Q2"], ["Q0"])
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "kept"), [("split", "held-out", 1), ("split", "devtest", 1), ("subset", "web dev", 2)]
+)
+def test_a_value_holds_a_row_out_unless_it_may_be_a_topic(column, value, kept):
+    assert len(read(write("a.jsonl", [{**ROW, column: "train"}, {**ROW, column: value}]))) == kept
+
+
 def test_any_column_can_be_named_and_one_that_names_no_held_out_rows_divides_nothing():
-    write("a.jsonl", [{**ROW, "fold": split, "split": topic} for split, topic in (("train", "maths"), ("dev", "code"))])
+    write("a.jsonl", [{**ROW, "use": split, "split": topic} for split, topic in (("train", "maths"), ("dev", "code"))])
     assert len(converted("a.jsonl")) == 2
-    assert len(converted("a.jsonl", "--columns", "split=fold")) == 1
+    assert len(converted("a.jsonl", "--columns", "split=use")) == 1
 
 
 def test_the_splits_have_their_own_fingerprints_and_a_wrong_name_is_refused():
