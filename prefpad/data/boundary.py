@@ -14,10 +14,18 @@ EMPTY_REPLY = "empty reply"
 _ASSISTANT = "\n\nAssistant:"
 _OPENING = re.compile(r"\s*Human:")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
+# The words with which some template calls on the assistant.
+_CALL = re.compile(r"(?i)(\[/INST\]|[|｜]>\w*|<fim_middle>|<start_of_turn>model|###\s*\w+:|\bassistant:)\s*\Z")
+ENDING_CHARS = 32
 
 
 def is_transcript(text: str) -> bool:
     return bool(_OPENING.match(text)) and _ASSISTANT in text
+
+
+def is_rendered(prompt: str) -> bool:
+    """Whether a plain prompt is in some template already."""
+    return is_transcript(prompt) or bool(_CALL.search(prompt[-ENDING_CHARS:]))
 
 
 def transcript_turns(prompt: str) -> list[Message] | None:

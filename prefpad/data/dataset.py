@@ -18,13 +18,14 @@ import pyarrow as pa
 
 from prefpad import notices
 from prefpad.atomic import atomic_path
+from prefpad.data.boundary import is_rendered
 from prefpad.data.counts import RowCounts
 from prefpad.data.files import file_bytes
 from prefpad.data.images import ImageFile
 from prefpad.data.layout import NUMBERS, ColumnMapping, lookup
 from prefpad.data.media import as_parts
 from prefpad.data.messages import spells_messages
-from prefpad.data.packed import PLAIN_TEXT
+from prefpad.data.packed import PLAIN_TEXT, WHOLE_TEXTS, stood_joined
 from prefpad.data.pairs import HEAD_ROWS
 from prefpad.data.records import TextExample
 from prefpad.data.source import Source, digest, open_source
@@ -132,12 +133,21 @@ def records(
         spelled = {name for name, text in texts.items() if spells_messages(text)}
         if number < HEAD_ROWS:
             textual |= texts.keys() - spelled
-        yield record | kept | ({PLAIN_TEXT: True} if spelled - textual else {})
+        marks = {PLAIN_TEXT: bool(spelled - textual), WHOLE_TEXTS: _looks_asked(last) and stood_joined(last)}
+        yield record | kept | {name: True for name, is_set in marks.items() if is_set}
     if last and unseen:
         raise PrefPadError(
             f"`keep_columns` names {quoted(sorted(unseen))}, but the columns of {last.origin.source} are "
             f"{quoted(last.row)}. Use one of those."
         )
+
+
+def _looks_asked(example: TextExample) -> bool:
+    """Whether a plain prompt might pass for a question, once it stands apart from its replies."""
+    prompt = example.prompt
+    if not isinstance(prompt, str) or is_blank(prompt) or is_rendered(prompt):
+        return False
+    return prompt.endswith(("?", "？")) or not all(str(reply).startswith(" ") for reply in example.replies)
 
 
 def as_record(example: TextExample, image_form: ImageForm = ImageFile.address) -> Record:

@@ -26,8 +26,8 @@ _ALIASES = {
     "question": "instruction query problem",
     "input": "",
     "context": "contexts passage passages document documents article instructions input_text user_input "
-    "conversation_history chat_history",
-    "system": "system_prompt system_message",
+    "conversation_history chat_history ctxs retrieved_contexts",
+    "system": "system_prompt system_message system_instruction sys_prompt",
     "history": "",
     "chosen": "chosen_response response_chosen chosen_messages chosen_text text_chosen chosen_answer chosen_completion "
     "preferred_output preferred_response response_j",

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from prefpad.data.counts import Notices
 from prefpad.data.layout import DataLayout, lookup
 from prefpad.data.messages import Verbatim, spells_messages
-from prefpad.data.records import Row
+from prefpad.data.records import Row, TextExample
 from prefpad.data.values import is_blank
 
 PLAIN_TEXT = "plain_text"
+WHOLE_TEXTS = "whole_texts"  # marks a converted row whose prompt is only what its two texts started with
 
 _QUESTION_ROLES = ("prompt", "question", "input")
 _OWN = ("prompt", "chosen", "rejected", "completion")
@@ -51,6 +52,15 @@ def keep_text(row: Row, columns: list[str], notices: Notices) -> Row:
             guarded = [_guarded(item) for item in value] if isinstance(value, list) else _guarded(value)
             row = Row({**row.values, column: guarded}, row.origin)
     return row
+
+
+def stood_joined(example: TextExample) -> bool:
+    """Whether the row had no prompt of its own, so that the prompt is what its two texts start with."""
+    if str(example.row.get(WHOLE_TEXTS)).lower() == "true":
+        return True
+    texts = [value for value in example.row.values() if isinstance(value, str)]
+    is_cut = isinstance(example.prompt, str) and len(example.replies) == 2 and example.prompt not in texts
+    return is_cut and all(f"{example.prompt}{reply}" in texts for reply in example.replies)
 
 
 def _guarded(value: object) -> object:

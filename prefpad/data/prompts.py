@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from prefpad.data.boundary import is_answered, is_transcript, split_chat, split_text
+from prefpad.data.boundary import is_answered, is_rendered, is_transcript, split_chat, split_text
 from prefpad.data.layout import DataLayout, Values, lookup, squash
 from prefpad.data.messages import earlier_turns, text_or_messages, turn
 from prefpad.data.records import MalformedError, Message, Origin, Text, TextExample, UnusableError
@@ -17,6 +17,10 @@ NO_PROMPT = "missing prompt"
 # A shorter prompt, such as a greeting, may open all replies by chance.
 _REPEAT_BYTES = 20
 _REPEAT_WORDS = 3
+_SENTENCE_ENDS = tuple(".?!:。？！：")
+_TURN_MARKER = re.compile(r"\s*(Human:|<[|｜]|<s>|<bos>|<start_of_turn>|\[INST\]|### \w+:)")
+_ADDRESS = re.compile(r"(?i)\S+://\S+|.{1,100}\.(pdf|docx?|txt|md|html?)")
+_PASSAGE_KEYS = ("title", "content", "text", "page_content", "contexts", "sentences")
 
 
 def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], origin: Origin) -> TextExample:
@@ -28,15 +32,14 @@ def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], ori
     is_plain = len(texts) == len(replies) and not context
     stays_plain = is_plain and role == "prompt" and not layout.has("system", "history")
     is_guess = "prompt" in layout.derived and not layout.name  # of which column holds the prompt
-    if isinstance(question, str) and _all_repeat(question, replies, is_guess):
-        replies = [text[len(question) :] if stays_plain else text[len(question) :].lstrip() for text in texts]
+    asked = question.rstrip() if isinstance(question, str) else ""
+    # In a chat, an answer may well open with the words of a topic, or of a text that it corrects.
+    if (stays_plain or asked.endswith(_SENTENCE_ENDS)) and _all_repeat(asked, replies, is_guess):
+        cut = [text.removeprefix(str(question) if text.startswith(str(question)) else asked) for text in texts]
+        replies = cut if stays_plain else [text.lstrip() for text in cut]
         mends.append("without the copy of the prompt that their replies began with")
     prompt: Text
-    if (
-        is_plain
-        and texts
-        and (not layout.prompt_columns or (is_transcript(texts[0]) and (question is None or is_guess)))
-    ):
+    if is_plain and texts and (not layout.prompt_columns or _hold_prompt(texts, question, is_guess)):
         prompt, replies = split_text(texts)
     elif stays_plain and isinstance(question, str):
         prompt = question
@@ -47,9 +50,21 @@ def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], ori
 
 
 def _all_repeat(question: str, replies: Sequence[Text], is_guess: bool) -> bool:
-    if not (question and replies and all(isinstance(reply, str) and reply.startswith(question) for reply in replies)):
+    """Whether every reply is the question, to the end of a word, and then more."""
+    rests = [reply[len(question) :] for reply in replies if isinstance(reply, str) and reply.startswith(question)]
+    if not question or not replies or len(rests) < len(replies):
+        return False
+    if any(is_blank(rest) or (question[-1].isalpha() and rest[0].islower()) for rest in rests):
         return False
     return is_guess or len(question.encode(errors="replace")) >= _REPEAT_BYTES or len(question.split()) >= _REPEAT_WORDS
+
+
+def _hold_prompt(texts: list[str], question: Text | None, is_guess: bool) -> bool:
+    """Whether the replies are whole rendered conversations, of which the prompt's column is only a part."""
+    if is_transcript(texts[0]) and (question is None or is_guess):
+        return True
+    asked = question.strip() if isinstance(question, str) and not _TURN_MARKER.match(question) else ""
+    return bool(asked and texts[1:]) and all(_TURN_MARKER.match(text) and asked in text for text in texts)
 
 
 def _as_turns(role: str, text: Text) -> list[Message]:
@@ -117,7 +132,9 @@ def _with_other_columns(example: TextExample, layout: DataLayout, question: Text
     for role in ("question", "input", "context"):
         for column in () if role in layout.derived else layout.roles.get(role, ()):
             prompt = example.prompt
-            texts = [text for text in _texts(lookup(example.row, column)) if _adds(text, role, prompt, question)]
+            value = lookup(example.row, column)
+            found = [str(value)] if role == "input" and type(value) is int else _texts(value)
+            texts = [text for text in found if _adds(text, role, prompt, question)]
             if not texts:
                 continue
             last = prompt if isinstance(prompt, str) else prompt[-1]["content"]
@@ -132,34 +149,36 @@ def _adds(text: str, role: str, prompt: Text, question: Text | None) -> bool:
     """Whether a text says more than the prompt, which has a place for it, and is not the question in another form."""
     if isinstance(question, str) and question.endswith(text):
         return False
-    has_place = not is_transcript(prompt) if isinstance(prompt, str) else prompt[-1]["role"] == "user"
-    if not has_place or _words(text) in _words(prompt):
+    has_place = not is_rendered(prompt) if isinstance(prompt, str) else prompt[-1]["role"] == "user"
+    if not has_place or (_words(text).strip() and _words(text) in _words(prompt)):
         return False
     if role == "context":
-        return has_content(text)  # one word is a tag or an id
-    last = _words(prompt if isinstance(prompt, str) else prompt[-1]["content"])
-    return last not in _words(text) and (role == "input" or (isinstance(question, str) and _words(question) in last))
+        return has_content(text) and not _ADDRESS.fullmatch(text)  # one word is a tag or an id
+    last = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    if _words(last) in _words(text):
+        return False
+    is_reworded = text.endswith("?") and last.endswith("?")
+    return role == "input" or (isinstance(question, str) and _words(question) in _words(last) and not is_reworded)
 
 
 def _words(value: object) -> str:
     """With a space at each end, so that `in` matches whole words."""
     text = " ".join(leaf for leaf in leaves([value]) if isinstance(leaf, str))
-    return re.sub(r"\W+", " ", f" {text} ")
+    return re.sub(r"\W+", " ", f" {text.casefold()} ")
 
 
 def _texts(value: object) -> list[str]:
     """A text, or those in a list of texts or of objects that are not messages."""
     if isinstance(value, str) and value.startswith("[") and isinstance(parsed := parse(value), list):
         value = parsed
-    items = value if isinstance(value, list) else [value] if isinstance(value, str) else []
-    texts = [
-        item.get("content", item.get("text")) if isinstance(item, dict) and not item.get("role") else item
-        for item in items
-    ]
+    texts: list[object] = []
+    for item in value if isinstance(value, list) else [value]:
+        is_passage = isinstance(item, dict) and not item.get("role")
+        texts += leaves([item.get(key) for key in _PASSAGE_KEYS]) if is_passage else [item]
     return [text for text in texts if isinstance(text, str) and not is_blank(text)]
 
 
 def _plain(cell: Cell) -> str:
-    if not isinstance(cell.value, str):
+    if not isinstance(cell.value, str) and type(cell.value) not in (int, float):
         raise cell.unexpected("text")
-    return cell.value
+    return str(cell.value)

@@ -10,10 +10,11 @@ from prefpad.data.layout import QUESTION_ROLES, DataLayout, Values, assign, look
 from prefpad.data.records import NEEDS_PAIRS, DataKind, MalformedError, Wanted
 from prefpad.data.values import Cell, quoted
 
-# These are the prompt only where no other column is.
-_LAST_RESORTS = (
-    "context prompt_text user_prompt input_text question_text user_input user_query user_message dialogue dialog "
-    "conversation_history chat_history passage trajectory prompts questions instructions queries"
+# These are the prompt only where no other column is. Those that may also surround a question come last.
+_ASKING = "prompt_text user_prompt question_text user_input user_query user_message input_text"
+_SURROUNDING = (
+    "context dialogue dialog conversation_history chat_history passage trajectory prompts questions instructions "
+    "queries article document"
 )
 _TOKEN_IDS = re.compile(r"(chosen|rejected|completion)(input)?ids|inputids(chosen|rejected)")
 
@@ -88,9 +89,11 @@ def layout_of(names: list[str], columns: Mapping[str, str]) -> DataLayout:
         # Where further columns or the user's `columns` make the data readable, those are what the user means.
         if fits and (not layout.gives_pairs or assign(own, {}).gives_pairs):
             return _as_known(known, names, present, columns)
-    if layout.has("history", "input", *QUESTION_ROLES) or not columns.keys().isdisjoint(QUESTION_ROLES):
+    if layout.has("input", *QUESTION_ROLES) or not columns.keys().isdisjoint(QUESTION_ROLES):
         return layout
-    resorts = _LAST_RESORTS.split() + ([] if layout.form == "pair" else ["text", "turns"])
+    resorts = _ASKING.split()
+    if not layout.has("history"):
+        resorts += _SURROUNDING.split() if layout.form == "pair" else ["text", *_SURROUNDING.split(), "turns"]
     free = [*layout.unused, *layout.roles.get("context", ())]
     spare = [present[name] for name in map(squash, resorts) if present.get(name) in free]
     if not spare:

@@ -33,7 +33,8 @@ def csv_rows(text: Iterator[str], name: str, is_header: HeaderTest, notices: Not
         return
     start = _find_header({at: cells for at, (cells, _) in splits.items()}, is_header)
     header, delimiter = splits[start]
-    if txt and is_header(header) < (1 if start == min(splits) else 2):
+    is_sentence = head[start].rstrip().endswith((".", "?", "!"))
+    if txt and is_header(header) < (1 if start == min(splits) and not is_sentence else 2):
         numbered = enumerate(chain(head, lines), 1)
         yield from (Row({"prompt": line.strip()}, Origin(name, at)) for at, line in numbered if line.strip())
         return

@@ -76,12 +76,13 @@ def is_filled(cell: str) -> bool:
 
 
 def leaves(values: list[object], *, keys: bool = False) -> Iterator[object]:
-    """What the lists and objects in `values` hold, at any depth. The list is used up."""
+    """What the lists and objects in `values` hold, at any depth and in order. The list is used up."""
+    values.reverse()
     while values:
         if isinstance(value := values.pop(), dict):
-            values += [*value, *value.values()] if keys else value.values()
+            values += reversed([*value, *value.values()] if keys else value.values())
         elif isinstance(value, list):
-            values += value
+            values += reversed(value)
         else:
             yield value
 

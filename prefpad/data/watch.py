@@ -11,8 +11,13 @@ from prefpad.data.values import Cell, leaves, quoted
 from prefpad.errors import PrefPadError
 
 _TEXT_OR_URL = re.compile(r"\S\s+\S|[^\x00-\x7f]|://")
-_PROMPT_LIKE = re.compile(r"(?i)(prompt|question|instruction|query|input|context|system|history|problem|passage)s?$")
-_REMARK = re.compile(r"(?i)comment|note|remark|source|reason|rationale|explanation|feedback|meta|category|dataset")
+_PROMPT_LIKE = re.compile(
+    r"(?i)(prompt|question|instruction|query|input|context|system|history|problem|passage)s?$|^(choices|options)$"
+)
+_PICTURE = re.compile(r"(?i)(image|img|photo|picture)s?_?(\d+|link|ur[il]|base64|b64|bytes|data)?")
+_REMARK = re.compile(
+    r"(?i)comment|note|remark|source|reason|rationale|explanation|feedback|meta|category|dataset|annotat"
+)
 _ENDINGS = "png|jpe?g|webp|gif|bmp|tiff?|avif|mp4|mov|webm|mkv|avi|mp3|wav|flac|ogg|m4a"
 _MEDIA = re.compile(rf"(?i)data:(image|audio|video)/|(\S*[/\\].{{0,200}}|\S+)\.({_ENDINGS})(\?\S*)?$")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d [-+\d:.]+")
@@ -53,8 +58,8 @@ class PromptWatch:
                     )
         if lost := [name for name in self.suspects if name not in self.named and self._is_lost(name, example)]:
             self.named.update(lost)
-            media = [name for name in lost if any(map(_is_media, leaves([lookup(example.row, name)])))]
-            if media and not example.images and layout.given.isdisjoint(("images", "videos", "audios")):
+            media = [name for name in lost if _is_unseen(name, example)]
+            if media and layout.given.isdisjoint(("images", "videos", "audios")):
                 raise PrefPadError(
                     f'{example.origin}: "{media[0]}" holds media that the model would not see. To read images from it, '
                     f"set `columns` to images={media[0]}. To read the text alone, set it to images= (with no column)."
@@ -75,7 +80,7 @@ class PromptWatch:
         value = lookup(example.row, column)
         if value is example.prompt or isinstance(value, int | float | None):
             return False
-        explicit = column in self.layout.prompt_columns or bool(_PROMPT_LIKE.search(column))
+        explicit = column in self.layout.prompt_columns or _PROMPT_LIKE.search(column) or _PICTURE.fullmatch(column)
         try:
             found: object = text_or_messages(Cell(column, value))
         except MalformedError:
@@ -102,6 +107,16 @@ def has_content(value: object) -> bool:
     if isinstance(value, str) and (_TEXT_OR_URL.search(value) or len(value) > _ID_CHARS):
         return not _TIME.fullmatch(value)
     return _is_media(value)
+
+
+def _is_unseen(column: str, example: TextExample) -> bool:
+    """Whether an unused column holds media of the prompt's. Beside an image that is read, only a numbered one does."""
+    values = list(leaves([lookup(example.row, column)]))
+    if _PICTURE.fullmatch(column):
+        is_picture = any(_is_media(value) or " " not in str(value).strip() for value in values)
+        return is_picture and (not example.images or column[-1].isdigit())
+    is_remark = _REMARK.search(column) and not _PICTURE.search(column)
+    return not example.images and not is_remark and any(map(_is_media, values))
 
 
 def _is_media(value: object) -> bool:

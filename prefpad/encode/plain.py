@@ -7,17 +7,16 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
-from prefpad.data.boundary import is_transcript
+from prefpad.data.boundary import ENDING_CHARS, is_rendered
+from prefpad.data.packed import stood_joined
 from prefpad.data.records import TextExample
 
 VOTERS = 2048
 MIXTURE_ENTRY = "mixture_entry"  # a column that numbers the sources of a mixture, so that each decides for itself
 
-_FINISHED = re.compile(r"(?:[?？]\s*|[.!。！][ \t\r]*\n\s*)\Z")
-# White space, a mark that calls for more, or the token with which some chat template calls on the assistant.
-_LEFT_OPEN = re.compile(r"(?:[\s,，、(\[{=]|\[/INST\]|[|｜]>)\Z")
+_FINISHED = re.compile(r"(?:[?？]\s*|(?:[.!。！]|```)\s+)\Z")
+_LEFT_OPEN = re.compile(r"[\s,，、(\[{=]\Z")  # white space, or a mark that calls for more
 _GOES_ON = re.compile(r"\s|[,;:.!?)](?:\s|\Z)|[，。]")
-_ENDING_CHARS = 32
 
 
 def is_plain(example: TextExample) -> bool:
@@ -35,13 +34,13 @@ def continues(example: TextExample) -> bool:
     """
     prompt = str(example.prompt)
     replies = [str(reply) for reply in example.replies if reply]
-    if not prompt.strip() or is_transcript(prompt):
+    if not prompt.strip() or is_rendered(prompt) or stood_joined(example):
         return True
+    ending = prompt[-ENDING_CHARS:]
+    if ending.rstrip().endswith(("?", "？")) and not any(reply.lstrip()[:1].islower() for reply in replies):
+        return False  # many models open an answer with white space
     if replies and all(map(_GOES_ON.match, replies)):
         return True
-    if len(replies) == 2 and _stood_joined(example):
-        return True
-    ending = prompt[-_ENDING_CHARS:]
     return bool(_LEFT_OPEN.search(ending)) and not _FINISHED.search(ending)
 
 
@@ -49,9 +48,3 @@ def are_questions(examples: Iterable[TextExample]) -> bool:
     """True unless most of the plain ones among a source's first examples continue their prompts."""
     votes = [continues(example) for example in islice(examples, VOTERS) if is_plain(example)]
     return 2 * sum(votes) <= len(votes)
-
-
-def _stood_joined(example: TextExample) -> bool:
-    """Whether the row has no prompt of its own, so that the prompt is what its two texts start with."""
-    texts = [value for value in example.row.values() if isinstance(value, str)]
-    return example.prompt not in texts and all(f"{example.prompt}{reply}" in texts for reply in example.replies)

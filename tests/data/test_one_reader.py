@@ -37,6 +37,26 @@ PROMPTS = {
     ),
     "context in the prompt": ({"context": HOURS, "prompt": BOTH, **REPLIES}, BOTH),
     "context that is a tag": ({"context": "retail", "prompt": ASKED, **REPLIES}, ASKED),
+    "context that is an address": ({"article": "https://example.invalid/shop", "prompt": ASKED, **REPLIES}, ASKED),
+    "context that is a file": ({"document": "Annual report.pdf", "prompt": ASKED, **REPLIES}, ASKED),
+    "passage in parts": (
+        {"context": {"sentences": [["It is a shop.", HOURS]]}, "prompt": ASKED, **REPLIES},
+        f"It is a shop.\n\n{BOTH}",
+    ),
+    "titled passage": (
+        {"ctxs": [{"title": "The shop", "text": HOURS}], "prompt": ASKED, **REPLIES},
+        f"The shop\n\n{BOTH}",
+    ),
+    "context beside a user's query": ({"context": HOURS, "user_query": ASKED, **REPLIES}, BOTH),
+    "context beside a rendered prompt": (
+        {"context": HOURS, "prompt": "[INST] Q [/INST]", **REPLIES},
+        "[INST] Q [/INST]",
+    ),
+    "article alone": ({"article": HOURS, **REPLIES}, HOURS),
+    "message after a history": ({"history": EARLIER, "user_message": ASKED, **REPLIES}, [*EARLIER, user(ASKED)]),
+    "input that is a number": ({"instruction": "Square it.", "input": 3, **REPLIES}, [user("Square it.\n\n3")]),
+    "input with no letters": ({"prompt": "Explain.", "input": "🙂", **REPLIES}, "Explain.\n\n🙂"),
+    "reworded question": ({"prompt": ASKED, "question": "What are the hours?", **REPLIES}, ASKED),
     "earlier turns": ({"chat_history": EARLIER, "prompt": ASKED, **REPLIES}, [*EARLIER, user(ASKED)]),
     "input": ({"prompt": HOURS, "input": ASKED, **REPLIES}, BOTH),
     "input inside a word": ({"prompt": "Spell this.", "input": "is", **REPLIES}, "Spell this.\n\nis"),
@@ -89,9 +109,28 @@ def test_rank_takes_the_neighbouring_rows_of_a_prompt_together():
     assert [found.replies for found in candidates("a.jsonl", replies=True)] == [("x", "y", "z")]
 
 
-def test_a_greeting_that_both_replies_return_is_no_copy_of_the_prompt():
-    row = {"prompt": "Good morning", "chosen": "Good morning to you!", "rejected": "Good morning."}
+@pytest.mark.parametrize(
+    ("prompt", "chosen", "rejected"),
+    [
+        ("Good morning", "Good morning to you!", "Good morning."),
+        ("how to cook an egg", "how to cook an eggplant: roast it", "how to cook an egg: boil it"),
+        ("She goes to school.", "She goes to school.", "She goes to school. That is right."),
+    ],
+)
+def test_replies_may_open_with_the_prompts_words_and_be_no_copy_of_it(prompt, chosen, rejected):
+    row = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
     assert read(write("a.jsonl", [row])) == [row]
+
+
+def test_an_answer_keeps_the_topic_that_it_opens_with():
+    row = {"question": "The French Revolution", **{k: f"The French Revolution {v}" for k, v in REPLIES.items()}}
+    assert read(write("a.jsonl", [row]))[0]["chosen"] == [assistant(row["chosen"])]
+
+
+@pytest.mark.parametrize("form", ["\n\nHuman: {}\n\nAssistant:", "[INST] {} [/INST]"])
+def test_a_prompt_inside_rendered_replies_is_read_once(form):
+    row = {"prompt": ASKED, **{side: f"{form.format(ASKED)} {text}" for side, text in REPLIES.items()}}
+    assert read(write("a.jsonl", [row])) == [{"prompt": form.format(ASKED), "chosen": " Nine.", "rejected": " Ten."}]
 
 
 @pytest.mark.parametrize("reader", [read, prompts, lambda source: candidates(source, replies=True)])
@@ -101,12 +140,25 @@ def test_a_greeting_that_both_replies_return_is_no_copy_of_the_prompt():
         ({**CHAT, "image_url": "https://example.invalid/a.png"}, "names the remote image"),
         ({**CHAT, "video": "a.mp4"}, '"video" holds video'),
         ({**CHAT, "photo": "a.jpg"}, '"photo" holds media'),
+        ({**CHAT, "image_base64": "iVBORw0KGgo"}, '"image_base64" holds media'),
+        ({**CHAT, "source_image": "a.jpg"}, '"source_image" holds media'),
         ({"Frage": "Wie geht es?", "chosen": "Mir geht es gut.", "rejected": "Mir geht es schlecht."}, "prompt=Frage"),
     ],
 )
 def test_every_command_stops_where_the_model_would_miss_the_prompt(reader, row, complaint):
     with pytest.raises(PrefPadError, match=f"line 1: .*{complaint}"):
         reader(write("a.jsonl", [row]))
+
+
+@pytest.mark.parametrize("more", [{"source_file": "call.wav"}, {"choices": ["Lime", "Rock"]}])
+def test_other_columns_are_named_and_the_reading_goes_on(more, caplog):
+    assert read(write("a.jsonl", [ROW | more])) == [ROW]
+    assert f'"{next(iter(more))}" is not used' in caplog.text
+
+
+def test_a_text_files_first_question_is_no_header():
+    asks = ["Context, please: why did Rome fall?", "Name a fruit."]
+    assert prompts(write("a.txt", "\n".join(asks))) == asks
 
 
 def test_an_empty_prompt_beside_unused_text_stops_until_the_column_is_named():

@@ -4,11 +4,12 @@ import pytest
 from datasets import Dataset
 from trl import DatasetMixtureConfig
 
-from prefpad import PrefPadCollator, PrefPadError
+from prefpad import PrefPadCollator, PrefPadError, load_pairs
 from prefpad.data import open_source
 from prefpad.encode.prepared import open_prepared, prepare_cached, prepare_into
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from prefpad.trainers.mixture import converted
+from tests.data import samples
 from tests.encode.samples import GPT2, SMOL, encode, plain, real_tokenizer, spelled, turns, write_rows
 from tests.trainers.twins import build
 
@@ -44,7 +45,13 @@ def stored_ids(row):
         (plain("write a poem", "Roses are red.", " Sure! No."), templated),
         (plain("天空为什么是蓝色的？", "因为散射。", "因为海。"), templated),
         (plain("Which framework?", ".NET", ".Net Core"), templated),
+        (plain("Why is the sky blue?", " Air.", "\n\nThe sea."), templated),
+        (plain("Write a poem. ", "Rain falls.", "No."), templated),
+        (plain("Mend this:\n```\nx =\n```\n", "Set it to 1.", "No."), templated),
         (CONTINUED, joined),
+        (plain("Why?", " he asked.", " she said."), joined),
+        (plain("### Instruction:\nName a fruit.\n\n### Response:", "A lime.", "A rock."), joined),
+        (plain("USER: Why? ASSISTANT:", "Air.", "The sea."), joined),
         (plain("The sky is ", "blue.", "green."), joined),
         (plain("It was late", ", and dark.", ". We left."), joined),
         (plain("def one():\n", "return 1", "return 2"), joined),
@@ -73,6 +80,22 @@ def test_a_source_decides_once_and_says_so(usual, odd, oracle, said, tokenizer):
     assert list(map(chosen_ids, pairs)) == [oracle(row, tokenizer) for row in rows]
     ((remark, count),) = counts.remarks.counts.items()
     assert said in remark and count == 601
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"chosen": "天空是蓝色的。", "rejected": "天空是绿色的。"},
+        {"chosen": "The sky is blue.", "rejected": "The sky is black."},
+        {"chosen": "Was it late? It was.", "rejected": "Was it late? No."},
+    ],
+)
+def test_whole_texts_stay_whole_once_their_prompt_has_a_column(row, tmp_path):
+    tokenizer = real_tokenizer(SMOL)
+    source, copy = write_rows(tmp_path / "a.jsonl", [row]), tmp_path / "b.jsonl"
+    samples.converted(str(source), "-o", str(copy))
+    for data in (source, copy, load_pairs(source)):
+        assert chosen_ids(encode(data, tokenizer)[0][0]) == joined(row, tokenizer)
 
 
 def test_the_setting_overrules_the_data(tokenizer):
