@@ -183,7 +183,7 @@ class Checkpoints:
             ranks.raise_together(problem and f"{problem} To go on all the same, set `self_check=False`.")
         elif problem:
             warn(problem)
-        if self.trainer.state.best_model_checkpoint:  # the Trainer may delete all others as it ends, with no save
+        if self.resumed.state.get("best_global_step"):  # the Trainer may delete all others as it ends, with no save
             self._make_way(Path(self.trainer.args.output_dir))
 
     def _check_other_checkpoints(self) -> None:

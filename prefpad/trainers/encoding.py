@@ -6,13 +6,14 @@ dataset was made from, and makes it again where the checkpoint calls for that.
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from datasets import Dataset
 from transformers import Trainer
 
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
-from prefpad.encode.table import ids_fingerprint
+from prefpad.encode.table import id_columns, ids_fingerprint
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import run_settings
 from prefpad.notices import say
@@ -22,6 +23,7 @@ from prefpad.trainers.record import Recorder
 from prefpad.trainers.run_folder import Checkpoint, find_checkpoint
 
 _UNRECORDED = EncodeSettings(as_chat=False, revision=EARLIER_REVISION)  # as TRL and the first release encoded
+_ROWS_COMPARED = 256
 
 
 @dataclass
@@ -71,7 +73,9 @@ class RunEncoding:
         for origin in self._origins:
             before = origin.encoded
             self._encode_again(origin, found)
-            if origin.encoded is not before and not self._replace(before, origin.encoded):
+            if origin.encoded is before or self._replace(before, origin.encoded):
+                continue
+            if isinstance(before, Dataset) or _first_ids(before) != _first_ids(origin.encoded):
                 raise PrefPadError(_too_late(found, "its data was changed after it was encoded"))
         self.update_record()
 
@@ -110,6 +114,11 @@ class RunEncoding:
 
 def _same_ids(one: Encoded, other: Encoded) -> bool:
     return isinstance(one, Dataset) and isinstance(other, Dataset) and ids_fingerprint(one) == ids_fingerprint(other)
+
+
+def _first_ids(stream: Encoded) -> list[list[int]]:
+    """A stream that a script has wrapped cannot be replaced, so its start must show that it need not be."""
+    return [list(row[name]) for row in islice(iter(stream), _ROWS_COMPARED) for name in id_columns(row)]
 
 
 def _too_late(found: Checkpoint, cause: str) -> str:

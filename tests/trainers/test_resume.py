@@ -22,6 +22,15 @@ SAVING = {"save_strategy": "steps", "save_steps": 1, "per_device_train_batch_siz
 BEST_STEP, STOP, LAST_STEP = 2, 3, 4
 BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "metric_for_best_model": "rank"}
 ENCODERS = ("bert", "roberta", "distilbert")
+# Shrunk, these cannot be saved and opened again by transformers itself.
+NOT_SAVABLE = ("emu3", "mllama", "inkling2_text", "inkling2_loop_text")
+NO_ACTIVATION_CHECKPOINTING = ("ctrl", "jetmoe")
+# peft cannot adapt every linear layer of these, and it cannot load its own adapter for Laguna's shared experts.
+FEW_TARGETS = {
+    **dict.fromkeys(["mamba", "mamba2", "falcon_mamba"], ("in_proj",)),
+    **dict.fromkeys(["nemotron_h", "falcon_h1", "llama4", "llama4_text", "phimoe", "laguna"], ("q_proj", "v_proj")),
+    "deepseek_v4": ("q_b_proj",),
+}
 IN_CI = {
     ("vision", "gemma3", "full"),
     ("tiny", "qwen3_moe", "full"),
@@ -77,7 +86,7 @@ def every_family():
     families = [
         *(("tiny", name) for name in FAMILIES if name != "fnet"),  # padding changes its scores, so it is refused
         *(("vision", name) for name in MODELS),
-        *(("shrunk", name) for name in trainable if name not in FAMILIES),
+        *(("shrunk", name) for name in trainable if name not in (*FAMILIES, *NOT_SAVABLE)),
     ]
     for kind, family in families:
         for tuning in ("full", "lora"):
@@ -95,16 +104,22 @@ def test_a_resumed_run_equals_the_unbroken_one_and_ends_with_its_best_step(tmp_p
         processor = tiny_processor(family)
         mocker.patch.object(type(processor), "save_pretrained")  # some need a video processor, and so torchvision
     elif kind == "shrunk":
-        model = shrunk_model(shrunk_config(family, **sweep.OVERRIDES.get(family, {})))
+        overrides = sweep.OVERRIDES.get(family, {})
+        if getattr(shrunk_config(family, **overrides), "kv_lora_rank", None):  # latent attention shares no key heads
+            overrides = {"num_key_value_heads": 4, **overrides}
+        model = shrunk_model(shrunk_config(family, **overrides))
     else:
         model = tiny_model(family, task)
     model.save_pretrained(tmp_path / "base")
 
     def given():
-        adapter = lora(task) if tuning == "lora" else None
+        targets = list(FEW_TARGETS[family]) if family in FEW_TARGETS else "all-linear"
+        adapter = lora(task, target_modules=targets) if tuning == "lora" else None
         return {"model": str(tmp_path / "base"), "processing_class": processor, "peft_config": adapter}
 
-    assert_resumes_and_keeps_the_best(tmp_path / "out", given, task, image_pairs() if kind == "vision" else None)
+    rows = image_pairs() if kind == "vision" else None
+    settings = {"gradient_checkpointing": False} if family in NO_ACTIVATION_CHECKPOINTING else {}
+    assert_resumes_and_keeps_the_best(tmp_path / "out", given, task, rows, **settings)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
@@ -147,6 +148,17 @@ def test_a_stream_resumes_in_any_pass_with_the_unbroken_runs_batches(tmp_path, t
         resumed = trained(tmp_path / str(stop), str(tmp_path / f"whole/checkpoint-{stop}"))
         assert logged(resumed) == pytest.approx(logged(whole), rel=1e-5), stop
         assert_same(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_a_stream_that_a_script_has_wrapped_resumes(tmp_path):
+    def trained(checkpoint):
+        stream = Dataset.from_list(ROWS).to_iterable_dataset()
+        trainer = trainer_in(tmp_path, 2, with_={"train_dataset": stream})
+        trainer.train_dataset = torch.utils.data.ChainDataset([trainer.train_dataset])
+        trainer.train(checkpoint)
+        return trainer.model.state_dict()
+
+    assert_same(trained(None), trained(str(tmp_path / "checkpoint-1")))
 
 
 def test_a_stream_goes_on_past_its_planned_end_but_not_with_another_encoding(tmp_path):
