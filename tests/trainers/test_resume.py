@@ -24,7 +24,8 @@ BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": Tru
 ENCODERS = ("bert", "roberta", "distilbert")
 # Shrunk, these cannot be saved and opened again by transformers itself.
 NOT_SAVABLE = ("emu3", "mllama", "inkling2_text", "inkling2_loop_text")
-NO_ACTIVATION_CHECKPOINTING = ("ctrl", "jetmoe")
+# These change their embeddings' output in place, which fails in a trainer.
+NOT_TRAINABLE = ("ctrl", "git")
 # peft cannot adapt every linear layer of these, and it cannot load its own adapter for Laguna's shared experts.
 FEW_TARGETS = {
     **dict.fromkeys(["mamba", "mamba2", "falcon_mamba"], ("in_proj",)),
@@ -86,7 +87,7 @@ def every_family():
     families = [
         *(("tiny", name) for name in FAMILIES if name != "fnet"),  # padding changes its scores, so it is refused
         *(("vision", name) for name in MODELS),
-        *(("shrunk", name) for name in trainable if name not in (*FAMILIES, *NOT_SAVABLE)),
+        *(("shrunk", name) for name in trainable if name not in (*FAMILIES, *NOT_SAVABLE, *NOT_TRAINABLE)),
     ]
     for kind, family in families:
         for tuning in ("full", "lora"):
@@ -105,7 +106,7 @@ def test_a_resumed_run_equals_the_unbroken_one_and_ends_with_its_best_step(tmp_p
         mocker.patch.object(type(processor), "save_pretrained")  # some need a video processor, and so torchvision
     elif kind == "shrunk":
         overrides = sweep.OVERRIDES.get(family, {})
-        if getattr(shrunk_config(family, **overrides), "kv_lora_rank", None):  # latent attention shares no key heads
+        if vars(shrunk_config(family, **overrides)).get("kv_lora_rank"):  # latent attention shares no key heads
             overrides = {"num_key_value_heads": 4, **overrides}
         model = shrunk_model(shrunk_config(family, **overrides))
     else:
@@ -118,7 +119,7 @@ def test_a_resumed_run_equals_the_unbroken_one_and_ends_with_its_best_step(tmp_p
         return {"model": str(tmp_path / "base"), "processing_class": processor, "peft_config": adapter}
 
     rows = image_pairs() if kind == "vision" else None
-    settings = {"gradient_checkpointing": False} if family in NO_ACTIVATION_CHECKPOINTING else {}
+    settings = {} if model.supports_gradient_checkpointing else {"gradient_checkpointing": False}
     assert_resumes_and_keeps_the_best(tmp_path / "out", given, task, rows, **settings)
 
 
