@@ -195,7 +195,7 @@ def test_a_bare_adapter_gets_its_bases_processor_with_the_template_for_images(ok
 
 def test_plan_counts_a_frozen_and_a_trained_tower_with_no_weights_or_pixels(ok, prefpad, vlm, data, tmp_path, mocker):
     config = tiny_vlm().config.to_dict() | {"architectures": ["LlavaForConditionalGeneration"]}
-    config["vision_config"] |= {"hidden_size": 1024, "intermediate_size": 4096}
+    config["vision_config"] |= {"hidden_size": 1024, "intermediate_size": 16384}
     LlavaConfig(**config).save_pretrained(tmp_path / "base")
     tiny_processor().save_pretrained(tmp_path / "base")
     flags = ["plan", "--gpu-memory", 24, "--dataset_name", data, "--validation_pairs", 0, "--json", "--use_peft"]
@@ -212,7 +212,7 @@ def test_plan_counts_a_frozen_and_a_trained_tower_with_no_weights_or_pixels(ok, 
     assert narrow["memory"]["activations"] < frozen["memory"]["activations"] < trained["memory"]["activations"]
     assert 3 * frozen["hours"][0] < trained["hours"][0]
     flags.remove("--use_peft")
-    assert "all-linear" in json.loads(ok(*flags, "--gpu-memory", 0.25))["change"]["flags"]
+    assert json.loads(ok(*flags, "--gpu-memory", 0.6))["change"]["flags"] == ["--use_peft"]
     status, _, errors = prefpad(*flags, "--model_name_or_path", vlm("llava_next"))
     assert status == 1 and "cannot pack the images of a llava_next model" in " ".join(errors.split())
 

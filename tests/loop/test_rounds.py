@@ -51,7 +51,10 @@ def test_two_rounds_give_the_reward_and_the_kl_and_a_second_call_repeats_no_step
     ratios = []
     for row in rows:
         for reply, reason in zip(row["replies"], row["finish_reasons"], strict=True):
-            prompt, ids = tokenizer.encode(row["prompt"]), tokenizer.encode(reply) + [2] * (reason == "stop")
+            talk = [{"role": "user", "content": row["prompt"].strip()}, {"role": "assistant", "content": reply.strip()}]
+            prompt = tokenizer.apply_chat_template(talk[:1], add_generation_prompt=True, return_dict=False)
+            ended = tokenizer.apply_chat_template(talk, return_dict=False)[len(prompt) :]
+            ids = ended if reason == "stop" else tokenizer.encode(reply.strip())
             ratios.append(logp_alone(last, prompt, ids) - logp_alone(start, prompt, ids))
     found = json.loads((folder / "results.json").read_text())
     assert [found[at]["kl"]["value"] for at in (0, 2)] == pytest.approx(
