@@ -173,8 +173,10 @@ def _texts(value: object) -> list[str]:
         value = parsed
     texts: list[object] = []
     for item in value if isinstance(value, list) else [value]:
-        is_passage = isinstance(item, dict) and not item.get("role")
-        texts += leaves([item.get(key) for key in _PASSAGE_KEYS]) if is_passage else [item]
+        if isinstance(item, dict) and not item.get("role"):
+            texts += leaves([item.get(key) for key in _PASSAGE_KEYS])
+        else:
+            texts.append(item)
     return [text for text in texts if isinstance(text, str) and not is_blank(text)]
 
 
