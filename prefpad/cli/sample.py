@@ -41,7 +41,9 @@ def sample(
     endpoint: Annotated[
         str | None,
         typer.Option(
-            metavar="URL", help="An OpenAI-compatible server. Its key is OPENAI_API_KEY.", rich_help_panel=_SERVER
+            metavar="URL",
+            help="An OpenAI-compatible server. Its key is PREFPAD_API_KEY, or OPENAI_API_KEY for OpenAI's own.",
+            rich_help_panel=_SERVER,
         ),
     ] = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests at a time.", rich_help_panel=_SERVER)] = 32,

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import Container, Generator, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
@@ -23,15 +24,14 @@ from prefpad.encode.chat.inline import CALL, END_CALL, with_inline_reasoning
 from prefpad.encode.encoder import SYSTEM_ROLES
 from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError
+from prefpad.loop.keys import OWN_KEY, key_variable, without_openai_settings
 from prefpad.loop.request import Drawn, Sampling
-
-KEY = "OPENAI_API_KEY"
 
 _FORM = MessageForm(typed_images=True, text_arguments=True, linked=True)
 _REFUSALS = (400, 413, 422)  # statuses that are about one request, such as a prompt that is too long
 _ADVICE = {
-    401: f"Set {KEY} to the server's key.",
-    403: f"Set {KEY} to a key that may use this model.",
+    401: "Set {key} to the server's key.",
+    403: "Set {key} to a key that may use this model.",
     404: "Check --model, and that --endpoint ends in /v1. If the server only chats, add --as-chat.",
     429: "Lower --concurrency, and run the command again to go on.",
 }
@@ -56,13 +56,15 @@ class EndpointSampler:
                 raise ValueError
         except ValueError:
             raise PrefPadError("--endpoint is not a URL. Give one such as http://127.0.0.1:8000/v1.") from None
-        self._key = os.environ.get(KEY, "").strip()
+        self._variable = key_variable(url)
+        self._key = os.environ.get(self._variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise PrefPadError(f"{KEY} holds a character that no key has. Copy the key again.")
+            raise PrefPadError(f"{self._variable} holds a character that no key has. Copy the key again.")
         base = url if parts.path.strip("/") else parts._replace(path="/v1").geturl()
-        self._client = openai.AsyncOpenAI(
-            base_url=base, api_key=self._key or "none", timeout=timeout, max_retries=retries
-        )
+        with without_openai_settings() if self._variable == OWN_KEY else nullcontext():
+            self._client = openai.AsyncOpenAI(
+                base_url=base, api_key=self._key or "none", timeout=timeout, max_retries=retries
+            )
         self.model, self.settings, self.sampling = model, settings, sampling
         self.concurrency, self.retries, self._most, self._notices = concurrency, retries, sampling.n, Notices()
 
@@ -153,6 +155,7 @@ class EndpointSampler:
         if isinstance(error, openai.APIStatusError):
             what = f"answered {error.status_code}: {self._cause(error)}"
             advice = _ADVICE.get(error.status_code, "See its log, and run the command again to go on.")
+            advice = advice.format(key=self._variable)
         elif isinstance(error, openai.APITimeoutError):
             what, advice = (
                 "did not answer in time",

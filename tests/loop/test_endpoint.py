@@ -1,6 +1,7 @@
 """`prefpad sample --endpoint`, against `transformers serve` and against a server of our own that misbehaves."""
 
 import json
+import os
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,6 +27,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
+        self.server.headers = str(self.headers)
         status, found = self.server.script.pop(0) if self.server.script else self.server.respond(body)
         with suppress(ConnectionError):
             self.send_response(status)
@@ -42,7 +44,8 @@ class Handler(BaseHTTPRequestHandler):
 def direct(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("PREFPAD_API_KEY", KEY)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
 
 
 @pytest.fixture
@@ -74,6 +77,21 @@ def test_the_settings_reach_the_server(said, fake, tmp_path):
         assert request.items() >= (expected | {"path": "/v1/chat/completions"}).items()
         assert request["messages"][0] == {"role": "system", "content": "be brief"}
     assert len({request["seed"] for request in fake.requests}) == len(fake.requests) == 6
+
+
+@pytest.mark.parametrize("base_url", [None, "http://127.0.0.1:1/v1", "{}/v1"])
+def test_openais_settings_reach_only_the_server_that_they_are_for(said, fake, monkeypatch, base_url):
+    secrets = {"OPENAI_API_KEY": "sk-theirs", "OPENAI_ORG_ID": "org-theirs", "OPENAI_PROJECT_ID": "proj-theirs"}
+    for name, value in (secrets | {"OPENAI_CUSTOM_HEADERS": "X-Team: team-theirs"}).items():
+        monkeypatch.setenv(name, value)
+    if base_url:
+        monkeypatch.setenv("OPENAI_BASE_URL", base_url.format(fake.command[-1]))
+    said(*fake.command)
+    if base_url == "{}/v1":
+        assert all(secret in fake.headers for secret in secrets.values()) and KEY not in fake.headers
+    else:
+        assert "theirs" not in fake.headers and KEY in fake.headers
+    assert os.environ["OPENAI_ORG_ID"] == "org-theirs"
 
 
 def test_text_tools_and_images_take_the_forms_of_the_api(said, fake, tmp_path):
@@ -115,7 +133,7 @@ def test_a_server_that_ignores_or_refuses_n_is_asked_for_each_reply(said, fake, 
     [
         ((500, {"message": "it broke"}), "answered 500: it broke"),
         ((429, {}), "Lower --concurrency"),
-        ((401, {"message": f"{KEY} is wrong"}), "[key] is wrong. Set OPENAI_API_KEY"),
+        ((401, {"message": f"{KEY} is wrong"}), "[key] is wrong. Set PREFPAD_API_KEY"),
         ((200, None), "answered 2 times with no reply"),
     ],
     ids=str,
