@@ -138,16 +138,14 @@ class PrefPadCollator:
         given, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
         task = "reward" if hasattr(args, "center_rewards_coefficient") else "dpo"
         settings = settings_from_config(args, getattr(model, "config", None), generates=task != "reward")
-        multiple = getattr(args, "pad_to_multiple_of", None)
+        multiple = getattr(args, "pad_to_multiple_of", None)  # left as "auto" only where TRL picks 128
         pad_token = getattr(args, "pad_token", None)
         if pad_token and pad_token not in tokenizer.get_vocab():
             raise PrefPadError(f"`pad_token` is {pad_token!r}, which the tokenizer lacks. Choose one of its tokens.")
         collator = cls(
             given,
             pad_token_id=tokenizer.convert_tokens_to_ids(pad_token) if pad_token else None,
-            pad_to_multiple_of=_CUDNN_TILE
-            if multiple == "auto"
-            else multiple,  # left as "auto" only where TRL picks 128
+            pad_to_multiple_of=_CUDNN_TILE if multiple == "auto" else multiple,
             vocab_size=None if model is None else vocabulary_size(model),
             task=None if hasattr(args, "desirable_weight") else task,
         )
