@@ -16,7 +16,8 @@ def give_default_targets(adapter: PeftConfig | None, model: PreTrainedModel) -> 
     if adapter.target_modules is not None or getattr(adapter, "target_parameters", None):
         return
     defaults = getattr(PEFT_TYPE_TO_TUNER_MAPPING.get(adapter.peft_type), "target_module_mapping", None)
-    if defaults is None or model.config.model_type in defaults:
+    # Other adapters go on norms or on whole layers, or need more settings for each target.
+    if not defaults or "q_proj" not in defaults.get("llama", ()) or model.config.model_type in defaults:
         return
     linear = {part for layer in structure.text_layers(model) for part in structure.projections(layer)}
     paths = {name: module in linear for name, module in model.named_modules()}
