@@ -73,7 +73,7 @@ def test_the_collator_follows_a_tokenizer_that_the_stock_reward_trainer_extends(
 
     def step(ours):
         tokenizer, model, args = (
-            tiny_tokenizer(pad_token=None),
+            tiny_tokenizer(),
             tiny_model(task="reward"),
             build(tmp_path, "reward").args,
         )
