@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 TEST = "tests/gpu/test_simulated_device.py::test_the_device_has_random_numbers_of_its_own"
 
 
-@pytest.mark.parametrize(("flags", "status", "outcome"), [([], 0, "1 skipped"), (["--gpu-required"], 1, "1 failed")])
+@pytest.mark.parametrize(("flags", "status", "outcome"), [(["--gpu-required"], 1, "1 failed"), ([], 0, "1 skipped")])
+@pytest.mark.sweep(2)
 def test_without_a_card_or_a_compiler_it_skips_with_the_reason_unless_a_gpu_is_required(
     tmp_path, flags, status, outcome
 ):

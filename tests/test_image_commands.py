@@ -163,6 +163,7 @@ def test_a_reference_that_takes_no_images_is_refused(prefpad, vlm, saved, data):
 
 
 @pytest.mark.parametrize("task", ["dpo", "reward"])
+@pytest.mark.sweep(2)
 def test_a_trained_run_merges_with_its_processor(ok, vlm, data, tmp_path, task):
     run, merged = tmp_path / "run", tmp_path / "merged"
     given = {"model": str(vlm()), "processing_class": None, "train_dataset": str(data), "peft_config": lora(task)}
@@ -193,6 +194,7 @@ def test_a_bare_adapter_gets_its_bases_processor_with_the_template_for_images(ok
     assert score_alone(model, processor, ROWS[0], "chosen").item() == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.extended
 def test_plan_counts_a_frozen_and_a_trained_tower_with_no_weights_or_pixels(ok, prefpad, vlm, data, tmp_path, mocker):
     config = tiny_vlm().config.to_dict() | {"architectures": ["LlavaForConditionalGeneration"]}
     config["vision_config"] |= {"hidden_size": 1024, "intermediate_size": 16384}

@@ -51,6 +51,7 @@ def close(value):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5_text"])
+@pytest.mark.sweep(2)
 def test_a_language_model_keeps_its_scores_template_and_pad_token(merge, saved, tmp_path, family):
     base = saved("base", tiny_model(family, pad_token_id=None), tiny_tokenizer(pad_token=None))
     model = trained(tmp_path / "out", "dpo", base)
@@ -80,6 +81,7 @@ def test_a_reward_model_loads_with_no_arguments_and_reads_a_padded_batch_at_its_
 @pytest.mark.parametrize(
     ("task", "kind", "nested"), [("dpo", "fp4", False), ("dpo", "nf4", True), ("reward", "nf4", False)]
 )
+@pytest.mark.sweep(2)
 def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(merge, saved, tmp_path, task, kind, nested):
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=nested)
     base = saved("base", tiny_model(hidden_size=64, head_dim=16))
@@ -108,6 +110,7 @@ def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(merge, saved, t
         {"target_modules": ["lm_head"], "use_dora": True},
     ],
 )
+@pytest.mark.sweep(2)
 def test_added_tokens_and_a_changed_embedding_or_head(merge, saved, notices, options, tied):
     base = AutoModelForCausalLM.from_pretrained(saved("base", tiny_model(tie_word_embeddings=tied)))
     base.resize_token_embeddings(VOCAB + 2)
@@ -136,6 +139,7 @@ def test_an_encoder_decoder(merge, saved):
     ("family", "task"),
     [*((name, "dpo") for name in ("gemma2", "gpt_oss", "mixtral", "qwen3_5", "lfm2", "t5")), ("roberta", "reward")],
 )
+@pytest.mark.sweep(2)
 def test_a_merge_in_bf16_comes_near(merge, saved, family, task):
     builder = type(base := tiny_model(family, task).bfloat16())
     kind = {"task_type": "SEQ_2_SEQ_LM"} if family == "t5" else {}
@@ -155,6 +159,7 @@ def test_a_base_that_is_stored_in_4_bits_is_restored(merge, saved):
 
 
 @pytest.mark.parametrize("start", [True, "pissa"])
+@pytest.mark.sweep(2)
 def test_a_light_update_of_a_bf16_base_keeps_its_margins(merge, saved, notices, tmp_path, start):
     base = saved("base", tiny_model().bfloat16())
     given = {"model": str(base), "peft_config": lora(init_lora_weights=start)}

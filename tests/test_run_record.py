@@ -47,6 +47,7 @@ def trained(folder, model, task="dpo", with_=None, **settings):
 
 
 @pytest.mark.parametrize("loss", ["simpo", "orpo", "cpo", "ipo"])
+@pytest.mark.sweep(2)
 def test_score_gives_the_accuracy_and_margin_of_training(prefpad, base, data, tmp_path, loss):
     trainer = trained(tmp_path / "out", base, loss_type=[loss], beta=2.0, per_device_eval_batch_size=7)
     trainer.evaluate(Dataset.from_list(ROWS))
@@ -71,7 +72,7 @@ def assert_margin_of_training(prefpad, trainer, data, model):
         assert mean == pytest.approx(logged(trainer, f"eval_rewards/{metric}")[0], rel=1e-3)
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize(
     "kind", ["full", "own reference", "precomputed", "merged", "ld_alpha", "merged twice", "merged qlora", "continued"]
 )

@@ -51,6 +51,7 @@ def assert_scores_as_trained(prefpad, data, name, model, reference=None):
 
 
 @pytest.mark.parametrize(("family", "text_only"), [("qwen3_5", False), ("qwen3_5", True), ("mistral3", False)])
+@pytest.mark.sweep(2)
 def test_an_adapter_on_a_multimodal_checkpoint(prefpad, saved, data, tmp_path, family, text_only):
     torch.manual_seed(0)
     base = saved("base", AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **MULTIMODAL[family])))

@@ -142,9 +142,11 @@ class Allocations(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         given = {id(storage) for storage in storages((args, kwargs))}
         for storage in storages(result):
-            if id(storage) not in given and storage not in self.alive:
-                self.alive.add(storage)
-                # FSDP frees a gathered weight by resizing its storage, so each size is read anew.
+            if id(storage) in given or storage in self.alive:
+                continue
+            self.alive.add(storage)
+            # FSDP frees a gathered weight by resizing its storage, so all sizes are read anew. That is slow.
+            if storage.nbytes() >= 2**16:
                 self.peak = max(self.peak, sum(each.nbytes() for each in list(self.alive)))
         return result
 

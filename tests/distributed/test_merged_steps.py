@@ -15,7 +15,8 @@ BY_MICRO_BATCH = {"total_flos", "entropy", "logits/chosen", "logits/rejected", "
 BY_MICRO_BATCH |= {"min_reward", "max_reward"}
 
 
-@pytest.mark.parametrize("config", ["ddp", "fsdp"])
+@pytest.mark.parametrize("config", ["fsdp", "ddp"])
+@pytest.mark.sweep(2)
 def test_two_ranks_log_what_trl_or_one_process_does(tmp_path, config):
     finish(start(config, ["tests/distributed/merged_steps.py", tmp_path], tmp_path / "reports"))
     alone = {

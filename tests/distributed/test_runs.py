@@ -76,6 +76,7 @@ def test_fsdp_full_fine_tuning_with_a_sharded_state_dict_saves_a_whole_model(tmp
     run.assert_equals_one_process(mocker, steps=4, held=0.5, weights="model")
 
 
+@pytest.mark.extended
 def test_ddp_reads_a_stream(tmp_path, mocker):
     flags = ["--dataset_streaming", "true", "--max_steps", 5, "--use_peft", "--lora_dropout", 0]
     run = Run(tmp_path, "dpo", 12, *FP32, *flags, qlora=False)

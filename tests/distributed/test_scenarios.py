@@ -10,8 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_fsdp(tmp_path):
-    names = ["head", "tied_head", "full+shards", "tied_full", "full_precomputed", "hybrid_qlora", "dora", "reward"]
-    names += ["qlora_precomputed+wrapped", "continued", "continued+resumed", "images_qlora", "images_full"]
+    names = ["full+shards", "qlora_precomputed+wrapped", "reward", "images_qlora"]
     launch = Launch(tmp_path, "fsdp", [*names, "peaks", "waits"])
     for name in names:
         launch.assert_equals_one_process(name, held=0.5)
@@ -21,6 +20,15 @@ def test_fsdp(tmp_path):
         assert found["full+shards"]["reduced_early"]  # so no rank holds whole gradients between two passes
         assert (found["full+shards"]["reference_held"], found["full+shards"]["reference_units"]) == (0.5, 3)
         assert found["qlora_precomputed+wrapped"]["held_at_first"] == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.extended
+def test_fsdp_with_heads_ties_hybrids_and_continued_adapters(tmp_path):
+    names = ["head", "tied_head", "tied_full", "full_precomputed", "hybrid_qlora", "dora"]
+    names += ["continued", "continued+resumed", "images_full"]
+    launch = Launch(tmp_path, "fsdp", names)
+    for name in names:
+        launch.assert_equals_one_process(name, held=0.5)
     assert "loads the whole model before it is sharded, because the adapter's `use_dora`" in launch.output
 
 

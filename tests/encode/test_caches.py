@@ -156,6 +156,7 @@ def test_strict_holds_for_a_reused_cache_but_lets_asked_for_drops_pass(file, tmp
 
 
 @pytest.mark.parametrize("name", [None, samples.SMOL, samples.GPT2, samples.T5, samples.DISTILBERT, samples.ROBERTA])
+@pytest.mark.sweep(2)
 def test_a_tokenizer_matches_after_use_a_new_pad_token_and_saving_elsewhere(name, tmp_path):
     tokenizer = real_tokenizer(name, own=True) if name else tiny_tokenizer("<s> $A")
     before = tokenizer_fingerprints(tokenizer)
@@ -167,6 +168,7 @@ def test_a_tokenizer_matches_after_use_a_new_pad_token_and_saving_elsewhere(name
 
 
 @pytest.mark.parametrize("name", [samples.SMOL, samples.GPT2])
+@pytest.mark.sweep(2)
 def test_a_tokenizer_matches_after_a_reward_trainer_parted_its_pad_from_eos(name):
     tokenizer = real_tokenizer(name, own=True)
     separate_pad_from_eos(tokenizer, len(tokenizer))

@@ -29,6 +29,7 @@ def convolutions_in_full_precision():
 
 
 @pytest.mark.parametrize("family", [*HYBRIDS, "gpt_oss", "falcon", "bloom"])
+@pytest.mark.sweep(2)
 def test_layers_are_recomputed_on_the_same_route_in_the_backward_thread(family):
     with_mamba = family in ("mamba", "nemotron_h", "granitemoehybrid")  # peft refuses some of those layers
     targets = ["in_proj", "x_proj", "q_proj"] if with_mamba else "all-linear"
@@ -41,7 +42,7 @@ def test_layers_are_recomputed_on_the_same_route_in_the_backward_thread(family):
 
 
 @pytest.mark.parametrize(("family", "task"), FAMILIES_AND_TASKS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 def test_fp32_scores_and_gradients_equal_each_sequence_alone(family, task):
     scorer, verdict = chosen_layout(tiny_model(family, task).cuda(), task, head=fastest_head)
     assert verdict.layout is LAYOUTS[family]
@@ -50,7 +51,7 @@ def test_fp32_scores_and_gradients_equal_each_sequence_alone(family, task):
 
 @pytest.mark.parametrize("family", PACKED)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_variable_length_attention_is_chosen_and_rounds_no_worse_than_the_model(flash, family, dtype):
     def model():
         """A pad embedding of zeros, which no trained model has, makes a norm's gradient overflow in fp16."""

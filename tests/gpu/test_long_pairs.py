@@ -31,7 +31,7 @@ def no_room(mocker):
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "reward", "simpo"])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_every_method_keeps_its_loss_and_gradient(tmp_path, mocker, notices, method):
     expected = one_step(trainer_for(tmp_path, method, per_device_train_batch_size=2))
     mocker.patch.object(memory, "free_memory", return_value=1)

@@ -51,7 +51,7 @@ ESTIMATED = {
 
 
 @pytest.mark.parametrize(("method", "family", "size", "trained", "settings"), ESTIMATED.values(), ids=ESTIMATED)
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(11)
 def test_the_estimate_is_never_below_the_peak_and_at_most_a_quarter_above(
     flash, tmp_path, method, family, size, trained, settings
 ):
@@ -118,6 +118,7 @@ def test_the_plan_uses_the_memory_that_there_is_and_no_more(flash, tmp_path, not
         "CUDA error: an illegal memory access was encountered",
     ],
 )
+@pytest.mark.sweep(2)
 def test_a_librarys_own_shortage_of_memory_is_retried_and_no_other_error(tmp_path, notices, message):
     def fail(module, args):
         if torch.is_grad_enabled() and args[0].numel() > 70:

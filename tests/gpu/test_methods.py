@@ -33,6 +33,7 @@ def test_a_mixed_precision_step_is_near_trls(flash, tmp_path, task, precision, t
 
 @pytest.mark.parametrize("task", IN_TRL)
 @pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.sweep(2)
 def test_an_fp32_step_equals_trls(tmp_path, task, adapter):
     def step(stock):
         given = {"peft_config": adapter_for(task)} if adapter else {}
@@ -60,6 +61,7 @@ def test_a_loss_of_our_own_equals_a_cpus_and_is_near_it_in_bf16(flash, tmp_path,
 
 
 @pytest.mark.parametrize("task", IN_TRL)
+@pytest.mark.sweep(2)
 def test_a_qlora_step_equals_trls(flash, tmp_path, task):
     def step(stock):
         return *one_step(trainer_for(tmp_path, task, stock=stock, with_=quantized(tmp_path, task)))[:2], {}
@@ -69,7 +71,7 @@ def test_a_qlora_step_equals_trls(flash, tmp_path, task):
 
 @pytest.mark.parametrize("task", IN_TRL)
 @pytest.mark.parametrize("budget", [None, 45])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_merged_steps_over_two_epochs_equal_trls(tmp_path, task, budget):
     def given():
         return {"peft_config": adapter_for(task), "eval_dataset": Dataset.from_list(text_pairs(5, seed=1))}

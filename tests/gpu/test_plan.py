@@ -28,7 +28,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize(("recipe", "family", "size", "flags", "megabytes", "length"), RUNS.values(), ids=RUNS)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_the_planned_peak_is_never_below_the_real_one_and_at_most_a_fifth_above(
     simulated, prefpad, saved, tmp_path, mocker, limit_memory, notices, recipe, family, size, flags, megabytes, length
 ):

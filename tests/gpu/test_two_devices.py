@@ -23,6 +23,7 @@ def spread(model):
 
 
 @pytest.mark.parametrize("task", ["dpo", "reward"])
+@pytest.mark.sweep(2)
 def test_a_model_that_is_loaded_by_name_takes_both_gpus_and_trains_as_on_one(two_gpus, tmp_path, saved, task):
     folder, losses = saved("base", tiny_model(task=task, num_hidden_layers=4)), []
     for places, count in (({"": 0}, 1), (spread(tiny_model(task=task, num_hidden_layers=4)).hf_device_map, 2)):
@@ -36,6 +37,7 @@ def test_a_model_that_is_loaded_by_name_takes_both_gpus_and_trains_as_on_one(two
 
 
 @pytest.mark.parametrize("family", ["lfm2", "llama"])
+@pytest.mark.sweep(2)
 def test_backward_threads_that_recompute_different_passes_at_once_give_trls_gradient(two_gpus, tmp_path, family):
     def with_its_own_loss(base):
         return type("Own", (base,), {"compute_loss": lambda self, *args, **kw: base.compute_loss(self, *args, **kw)})

@@ -47,6 +47,7 @@ def limit_memory(trainer, tokens, *, spare=0):
     ],
     ids=str,
 )
+@pytest.mark.sweep(2)
 def test_several_passes_give_the_loss_gradients_and_metrics_of_one(tmp_path, task, settings):
     split = build(tmp_path, task, max_batch_tokens=60, **settings)
     sizes = tokens_seen(split)

@@ -60,6 +60,7 @@ def stock(tmp_path_factory):
         ("apo_zero_unpaired", True, False),
     ],
 )
+@pytest.mark.sweep(2)
 def test_each_loss_with_each_reference(tmp_path, loss_type, precompute, adapter):
     settings = {"loss_type": loss_type, "precompute_ref_log_probs": precompute}
     both = [

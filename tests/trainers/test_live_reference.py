@@ -57,6 +57,7 @@ def averaged():
     ],
     ids=["synced", "trained biases", "a callback"],
 )
+@pytest.mark.sweep(2)
 def test_a_reference_that_changes_is_scored_anew(tmp_path, notices, with_, settings):
     whole_run(tmp_path, with_=with_, **EVALUATED, **settings)
     assert notices().count("The reference's weights have changed") == 1
@@ -93,6 +94,7 @@ def test_a_full_store_keeps_what_it_has_and_says_so(tmp_path, monkeypatch, notic
 
 @pytest.mark.parametrize("first", ["prefpad", "trl"])
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.sweep(2)
 def test_a_snapshot_of_a_trained_model_runs_on_its_own_weights(tmp_path, first, bf16):
     trainer = build(tmp_path, stock=first == "trl", max_steps=1, learning_rate=0.02, bf16=bf16)
     trainer.train()

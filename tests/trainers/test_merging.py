@@ -27,7 +27,7 @@ def training_passes(trainer):
 
 
 @pytest.mark.parametrize("loss_type", LOSSES)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_every_loss_with_a_short_last_step(tmp_path, loss_type):
     trainer = whole_run(tmp_path, with_=adapted, loss_type=[loss_type], label_smoothing=0.1)
     assert [seen.rows for seen in training_passes(trainer)] == [1, 1]

@@ -68,6 +68,7 @@ class CallsSuper(PrefPadDPOTrainer):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep(2)
 def test_every_way_of_running_two_steps_equals_trl(tmp_path, case):
     theirs = stock(tmp_path, tiny_model(), text_pairs(12), **CASES[case], **STEPS)
     data, change, scores = ids_of(theirs), change_of(theirs), theirs.evaluate()

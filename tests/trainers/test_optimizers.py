@@ -39,6 +39,7 @@ class Layerwise(torch.optim.Optimizer):
     [({}, 1), ({"max_batch_tokens": 45}, 1), ({}, 2)],
     ids=["one pass", "a divided micro-batch", "micro-batches that could be merged"],
 )
+@pytest.mark.sweep(2)
 def test_an_optimizer_in_the_backward_pass_steps_once_for_each_micro_batch(tmp_path, task, made, ours, accumulated):
     def given():
         model = tiny_model(task=task)
@@ -69,6 +70,7 @@ def test_an_optimizer_in_the_backward_pass_steps_once_for_each_micro_batch(tmp_p
     ],
     ids=str,
 )
+@pytest.mark.sweep(2)
 def test_a_gradient_that_is_not_finite_is_not_applied_though_the_loss_is(tmp_path, task, value, settings):
     given = {"peft_config": lora("reward" if task == "reward" else "dpo")}
     trainer = build(tmp_path, task, with_=given, max_steps=2, save_strategy="steps", save_steps=2, **settings)

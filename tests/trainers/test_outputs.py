@@ -45,6 +45,7 @@ def test_the_log_counts_tokens_computed_against_padded_slots(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+@pytest.mark.sweep(2)
 def test_a_padded_vocabulary_changes_nothing_that_can_be_seen(tmp_path, family):
     settings = {"family": family, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
     plain, padded = build(tmp_path / "a", **settings), build(tmp_path / "b", pad_vocab_to_multiple_of=128, **settings)

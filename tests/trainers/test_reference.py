@@ -52,6 +52,7 @@ def test_settings_that_do_not_change_them_reuse_the_cache(precomputes):
         lambda: {"with_": {"model": tiny_model(rms_norm_eps=0.1)}},
     ],
 )
+@pytest.mark.sweep(2)
 def test_what_changes_them_recomputes_them(precomputes, change):
     precomputes()
     assert precomputes(**change())

@@ -63,7 +63,7 @@ def add_a_hook(trainer):
 
 @pytest.mark.parametrize("change", [edit_one_row, edit_one_value, swap_two_rows, edit_a_buffer, edit_an_attribute])
 @pytest.mark.parametrize("with_", [dict, with_adapter], ids=["a reference model", "an adapter's base"])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_a_reference_that_is_edited_within_an_epoch_is_scored_anew(tmp_path, with_, change):
     same_losses(tmp_path, script=changing(change, 3), with_=with_, **EPOCHS)
 
@@ -124,6 +124,7 @@ def delete_the_reference_adapter(trainer):
     ],
 )
 @pytest.mark.parametrize("when", ["within an epoch", "between two runs"])
+@pytest.mark.sweep(2)
 def test_the_reference_is_the_adapter_named_ref_as_it_is_now(tmp_path, with_, change, when):
     def twice(trainer):
         trainer.train()

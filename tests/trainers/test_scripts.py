@@ -116,6 +116,7 @@ def test_a_full_disk_during_a_checkpoint_is_explained(tmp_path, mocker):
         ({"max_steps": 4, "beta": 0.5}, "`beta` is 0.1 there and 0.5 here"),
     ],
 )
+@pytest.mark.sweep(2)
 def test_another_runs_checkpoint_is_refused_with_what_differs(tmp_path, change, message):
     build(tmp_path, **SAVING, max_steps=4).train()
     with pytest.raises(PrefPadError, match=message):

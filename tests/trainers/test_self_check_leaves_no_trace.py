@@ -47,6 +47,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep(2)
 def test_training_starts_from_exactly_the_state_that_trl_starts_from(tmp_path, case):
     task, given, settings = CASES[case]
 

@@ -94,7 +94,7 @@ def evaluated(task):
     ids=lambda value: value if isinstance(value, str) else "-".join(f"{k} {v.__name__}" for k, v in value.items()),
 )
 @pytest.mark.parametrize("budget", [None, 45])
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_a_subclass_gets_trls_run_and_is_still_packed(tmp_path, notices, task, methods, budget):
     settings = {"with_": evaluated(task), "eval_strategy": "epoch", "ours": {"max_batch_tokens": budget}}
     trainer = whole_run(tmp_path, task, subclass=overriding(**methods), **settings)

@@ -21,6 +21,7 @@ from tests.trainers.twins import assert_same_step, build, one_step
         ("bloom", {}),  # its MLP also takes the residual
     ],
 )
+@pytest.mark.sweep(2)
 def test_tiles_keep_trls_loss_and_gradient(tmp_path, mocker, notices, family, settings):
     expected = one_step(build(tmp_path, stock=True, family=family, rows=text_pairs(2)))
     mocker.patch.object(memory, "free_memory", return_value=1)

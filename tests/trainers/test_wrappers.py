@@ -128,6 +128,7 @@ class RemembersItsFirstBatch(Gated):
     [MixesRows, AveragesAllSlots, SumsEarlierTokens, KeepsARunningAverage, CountsItsCalls, RemembersItsFirstBatch],
 )
 @pytest.mark.parametrize("task", ["dpo", "reward"])
+@pytest.mark.sweep(2)
 def test_a_module_that_depends_on_the_batch_or_on_earlier_ones_gives_trls_losses(tmp_path, task, kind):
     def given():
         model = tiny_model(task=task)
