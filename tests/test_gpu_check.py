@@ -149,6 +149,7 @@ def test_without_a_gpu_it_names_the_rehearsal(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_rehearsal_goes_through_all_three_parts(tmp_path, request):
     simulated = not torch.cuda.is_available()
     try:

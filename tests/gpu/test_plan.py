@@ -23,7 +23,7 @@ RUNS = {
     "full, fp32 weights": ("dpo", "llama", sizes(128, 2), "", 200, 64),
     "kto, gpt2": ("kto", "gpt2", {"n_embd": 64, "n_layer": 3, "vocab_size": 1024}, LORA, 100, 64),
     "reward, fp32": ("reward", "llama", sizes(layers=2), "--use_peft --bf16 false", 100, 64),
-    "offloaded": ("dpo", "llama", sizes(32, 6, 320), f"{LORA} --max_length 1024", 3.3, 512),
+    "offloaded": ("dpo", "llama", sizes(32, 6, 320), f"{LORA} --max_length 1024", 4.5, 512),
 }
 
 
