@@ -1,9 +1,9 @@
 """The records that reading produces: a row as found, and an example as understood."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass, field
+from enum import Enum, StrEnum
+from typing import Any, NamedTuple, TypeVar
 
 from prefpad.data.images import ImageFile
 from prefpad.errors import PrefPadError
@@ -51,23 +51,77 @@ class Wanted(Enum):
     PROMPTS = "the prompt"
 
 
-class DataKind(Enum):
-    """What each example of a source holds. `sides` names its replies as TRL's columns do."""
+class DataKind(StrEnum):
+    """What each example of a source holds."""
 
-    PAIRS = "pair", ("chosen", "rejected")
-    UNPAIRED = "example", ("completion",)
+    PAIRS = "pairs"  # a chosen and a rejected reply
+    UNPAIRED = "unpaired"  # one reply and a label
+    GROUPS = "groups"  # any number of replies, and comparisons among them
+    SUPERVISED = "supervised"  # one reply to imitate
 
-    def __init__(self, noun: str, sides: tuple[str, ...]) -> None:
-        self.noun, self.sides = noun, sides
+    @property
+    def noun(self) -> str:
+        return {DataKind.PAIRS: "pair", DataKind.GROUPS: "group"}.get(self, "example")
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """The names of the replies, as in TRL's columns. Those of a group have none."""
+        return {DataKind.PAIRS: ("chosen", "rejected"), DataKind.GROUPS: ()}.get(self, ("completion",))
 
     def require_pairs(self, where: object) -> None:
-        if self is not DataKind.PAIRS:
+        if self is DataKind.UNPAIRED:
             raise PrefPadError(f"{where} is unpaired: each row has one reply and a label, as for KTO. {NEEDS_PAIRS}")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source is read.
+
+    With no `kind`, it gives pairs or labelled replies, whichever it holds. `UNPAIRED` takes labels where there is a
+    choice, and still gives pairs where there is none. Each other kind is given or refused.
+    """
+
+    kind: DataKind | None = None
+    soft_labels: bool = False
+    weight_column: str | None = None
+    margin_from_scores: bool = False  # for groups only, since a pair carries its scores
+
+    @property
+    def needs_pairs(self) -> bool:
+        return self.kind in (DataKind.PAIRS, DataKind.GROUPS)
+
+    def stored(self) -> dict[str, Any]:
+        """What changes the examples, as JSON. It is empty for plain pairs and for labelled replies."""
+        settings = {name: value for name, value in asdict(self).items() if value}
+        if self.kind is not DataKind.GROUPS:
+            settings.pop("margin_from_scores", None)
+        if self.kind in (DataKind.PAIRS, DataKind.UNPAIRED):
+            del settings["kind"]
+        return settings
+
+
+class Comparison(NamedTuple):
+    """Two of an example's replies, by index. `target` is the share of the votes for `better`; a tie is 0.5."""
+
+    better: int
+    worse: int
+    target: float = 1.0
+    weight: float = 1.0
+    margin: float = 0.0
+
+
+def example_kind(replies: int, label: bool | None, comparisons: Sequence[Comparison]) -> DataKind:
+    """The kind of an example with so many replies."""
+    if comparisons:
+        return DataKind.GROUPS
+    if label is not None:
+        return DataKind.UNPAIRED
+    return DataKind.SUPERVISED if replies == 1 else DataKind.PAIRS
 
 
 @dataclass(frozen=True, slots=True)
 class TextExample:
-    """A prompt with a chosen and a rejected reply, or with one reply and a `label` that says if it is desirable.
+    """A prompt with its replies: a pair, a group with `comparisons`, or one reply, which may have a `label`.
 
     The prompt and the replies are all text, or all lists of messages. `IMAGE` marks each image's place in the
     prompt. A plain prompt may have no mark, as it may hold a model's own image token.
@@ -84,10 +138,11 @@ class TextExample:
     images: tuple[ImageFile, ...] = ()
     rejected_images: tuple[ImageFile, ...] | None = None  # what the rejected reply sees in place of `images`
     mends: tuple[str, ...] = field(default=(), compare=False)  # how reading changed the row, for the log
+    comparisons: tuple[Comparison, ...] = ()
 
     @property
     def kind(self) -> DataKind:
-        return DataKind.PAIRS if self.label is None else DataKind.UNPAIRED
+        return example_kind(len(self.replies), self.label, self.comparisons)
 
     @property
     def shown(self) -> tuple[tuple[ImageFile, ...], ...]:

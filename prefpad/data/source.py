@@ -25,7 +25,7 @@ from prefpad.data.hub import HUB_NAME, HUB_PREFIX, hub_splits, is_hub_name
 from prefpad.data.layout import ColumnMapping, lookup, parse_columns
 from prefpad.data.pairs import HEAD_ROWS, examples_from_rows
 from prefpad.data.recognition import by_label, header_fit
-from prefpad.data.records import HeaderTest, Row, TextExample, Wanted
+from prefpad.data.records import DataKind, HeaderTest, Reading, Row, TextExample, Wanted
 from prefpad.data.values import Cell, quoted
 from prefpad.errors import PrefPadError
 
@@ -51,7 +51,7 @@ class Source:
     notices: Notices = field(default_factory=Notices, compare=False, repr=False)
     split: str | None = None  # which of `splits` this is
     piped: Path | None = None  # a temporary copy of a pipe, in place of `files`
-    needs_pairs: bool = False
+    reading: Reading = field(default_factory=Reading)
     encoding: str | None = None  # of text files
     part: str | None = None  # the only split of a `split` column that is read
 
@@ -99,20 +99,28 @@ class Source:
         if not counts.examples:
             raise counts.empty_error(self.name, noun=None if wanted is Wanted.EXAMPLES else "prompt")
 
+    def read_as(self, reading: Reading) -> Source:
+        """The same data for a method that wants this of it. Whatever reads, encodes or caches the result obeys."""
+        first = next(self.rows(), None) if reading.kind is DataKind.UNPAIRED else None
+        columns = by_label(first.values, self.columns) if first else self.columns
+        return replace(self, reading=reading, columns=columns)
+
     def pairs_only(self) -> Source:
-        """For a method that needs pairs: whatever reads, encodes or caches the result refuses unpaired data."""
-        return replace(self, needs_pairs=True)
+        return self.read_as(Reading(DataKind.PAIRS))
 
     def by_label(self) -> Source:
-        """For a method that wants labels: rows that have one are not paired by their scores."""
-        first = next(self.rows(), None)
-        return self if first is None else replace(self, columns=by_label(first.values, self.columns))
+        return self.read_as(Reading(DataKind.UNPAIRED))
+
+    @property
+    def needs_pairs(self) -> bool:
+        return self.reading.needs_pairs
 
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read. Paths and times play no part."""
         parts = [file_bytes(path) for path in self._paths] if self.dataset is None else [dataset_bytes(self.dataset)]
         held_out = self.part if self.part != "train" else None
-        described = [self.columns, [digest(part) for part in parts], *filter(None, [self.encoding, held_out])]
+        options = filter(None, [self.encoding, held_out, self.reading.stored()])
+        described = [self.columns, [digest(part) for part in parts], *options]
         return digest([json.dumps(described, sort_keys=True).encode()])
 
     @property
