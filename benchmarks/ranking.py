@@ -28,8 +28,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Llam
 
 from prefpad.data import open_source
 from prefpad.data.boundary import as_turns
-from prefpad.data.candidates import read_candidates
 from prefpad.data.counts import RowCounts
+from prefpad.data.source import read_candidates
 from prefpad.encode.chat.forms import spelled
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.settings import EncodeSettings

@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from prefpad.atomic import atomic_path, writing_to
-from prefpad.data.folders import parts_of
+from prefpad.data.splits import parts_of
 from prefpad.encode.fingerprint import digest
 from prefpad.encode.store import cache_home
 from prefpad.errors import PrefPadError

@@ -137,8 +137,9 @@ def log_probs(model: str, trained: str, scores: Path) -> np.ndarray:
     """Of each reply, encoded as `trained` was trained. A cut reply never drew the tokens that close it."""
     from prefpad.cli.encode_options import for_model
     from prefpad.data import open_source
-    from prefpad.data.candidates import CUT, FINISH_REASONS, read_candidates
     from prefpad.data.counts import RowCounts
+    from prefpad.data.records import CUT, FINISH_REASONS
+    from prefpad.data.source import read_candidates
     from prefpad.encode.encoder import Encoder
     from prefpad.engine.heads import TokenHead
     from prefpad.engine.inference import SavedModelScorer

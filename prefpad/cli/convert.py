@@ -60,7 +60,6 @@ def convert(
 ) -> None:
     """Write preference data in TRL's form, and drop duplicates, contradictions and other unwanted pairs on request."""
     from prefpad.clean import drops
-    from prefpad.clean.margins import LowMargins
     from prefpad.clean.output import check_format, image_folder, write
     from prefpad.data.counts import RowCounts
     from prefpad.data.dataset import kept_names, records
@@ -94,20 +93,16 @@ def convert(
     if output is not None:
         check_format(output)
         check_file(output, reads=[source, *opened.files, *(exclude_prompts or ()), scores])
-    margins = None if scores is None else LowMargins(scores, min_margin)
+    margins = None if scores is None else drops.LowMargins(scores, min_margin)
     tests: list[drops.Test] = [margins] if margins else []
     if exclude_prompts:
-        from prefpad.clean.prompts import HeldOutPrompts
-
-        tests = [*(HeldOutPrompts(name, opened.columns, text_encoding) for name in exclude_prompts), *tests]
+        tests = [*(drops.HeldOutPrompts(name, opened.columns, text_encoding) for name in exclude_prompts), *tests]
     examples = opened.examples(counts)
     examples = examples if output is None else tracked(examples, f"Reading {opened.name}")
     candidates: Iterator[drops.Candidate] = map(drops.Candidate, examples)
     if model is not None:
-        from prefpad.clean.tokens import tokenized
-
         tokenizer, settings, images = encoding.for_model(model, **options)
-        candidates = tokenized(
+        candidates = drops.tokenized(
             examples, tokenizer, settings, counts, drop_overlong=drops.OVERLONG in kinds, processor=images
         )
     cleaner = drops.Cleaner(kinds, tests)

@@ -66,7 +66,7 @@ def inspect(
     """Show what training would make of preference data: rows kept, skipped and cut, lengths, and an example."""
     from prefpad.guard import check_file, new_file
     from prefpad.report import as_html, as_json_text, print_report, survey_text, survey_tokens
-    from prefpad.report.cure import clean_command
+    from prefpad.report.sections import clean_command
 
     options: dict[str, Any] = {
         "task": task,

@@ -70,9 +70,10 @@ def rank(
 ) -> None:
     """Score each prompt's replies with a reward model, and write the best and the worst as a pair."""
     from prefpad.clean.output import check_format, image_folder, json_line, write
-    from prefpad.data.candidates import REPLIES, REWARD_MODEL, SCORES, read_candidates
     from prefpad.data.counts import RowCounts
     from prefpad.data.dataset import records
+    from prefpad.data.records import REPLIES, REWARD_MODEL, SCORES
+    from prefpad.data.source import read_candidates
     from prefpad.encode.encoder import Encoder
     from prefpad.engine.inference import SavedModelScorer, head_of
     from prefpad.engine.memory.plan import Limits

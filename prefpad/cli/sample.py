@@ -67,8 +67,8 @@ def sample(
 ) -> None:
     """Draw several replies to each prompt, for `prefpad rank`. A run that was stopped goes on where it was."""
     from prefpad.clean.output import check_format
-    from prefpad.data.candidates import read_candidates
     from prefpad.data.counts import RowCounts
+    from prefpad.data.source import read_candidates
     from prefpad.encode.fingerprint import digest
     from prefpad.encode.saved import RunSettings
     from prefpad.encode.settings import EncodeSettings
@@ -173,8 +173,9 @@ def _fingerprint(data: "Source", counts: "RowCounts") -> str:
 def _write(data: "Source", journal: "Journal", output: Path) -> None:
     """The rows in the order of the source."""
     from prefpad.clean.output import image_folder, write
-    from prefpad.data.candidates import CUT, OF_REPLIES, REPLIES, read_candidates
     from prefpad.data.counts import RowCounts
+    from prefpad.data.records import CUT, OF_REPLIES, REPLIES
+    from prefpad.data.source import read_candidates
     from prefpad.loop.records import candidates_record
 
     counts, seen = RowCounts(), Counter[str]()

@@ -6,12 +6,21 @@ from itertools import combinations, product
 from typing import NamedTuple
 
 from prefpad.data.boundary import through_last_question
-from prefpad.data.labels import label_of, verdict
-from prefpad.data.layout import DataLayout, Values, squash
-from prefpad.data.limits import MAX_REPLIES
+from prefpad.data.layout import DataLayout, Values
 from prefpad.data.messages import text_or_messages, turn
 from prefpad.data.records import MalformedError, Text, UnusableError, Wanted
-from prefpad.data.values import Cell, is_blank, is_missing, number, quoted, structure
+from prefpad.data.values import (
+    MAX_REPLIES,
+    Cell,
+    is_blank,
+    is_missing,
+    label_of,
+    number,
+    quoted,
+    squash,
+    structure,
+    verdict,
+)
 
 MISSING_REPLY = "missing reply"
 TIE = "tie"

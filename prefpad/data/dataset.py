@@ -22,10 +22,10 @@ from prefpad.data.boundary import is_rendered
 from prefpad.data.counts import RowCounts
 from prefpad.data.files import file_bytes
 from prefpad.data.images import ImageFile
+from prefpad.data.json_columns import PLAIN_TEXT, WHOLE_TEXTS, stood_joined
 from prefpad.data.layout import NUMBERS, ColumnMapping, lookup
 from prefpad.data.media import as_parts
 from prefpad.data.messages import spells_messages
-from prefpad.data.packed import PLAIN_TEXT, WHOLE_TEXTS, stood_joined
 from prefpad.data.pairs import HEAD_ROWS
 from prefpad.data.records import TextExample
 from prefpad.data.source import Source, digest, open_source

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_hexdigest
 
-from prefpad.data.limits import MAX_IMAGE_PIXELS
 from prefpad.errors import PrefPadError
 
 if TYPE_CHECKING:
@@ -22,6 +21,8 @@ IMAGE = "<image>"  # an image's place in a prompt's text
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # for some others, Pillow starts a program
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_BYTES = 64_000_000
 
 
 @dataclass(frozen=True, slots=True)

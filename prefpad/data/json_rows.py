@@ -9,9 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from prefpad.data.limits import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, too_deep
 from prefpad.data.records import HeaderTest, MalformedError, Origin, Row
-from prefpad.data.values import kind_of, quoted
+from prefpad.data.values import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, kind_of, quoted, too_deep
 from prefpad.errors import PrefPadError
 
 _BLANK = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks

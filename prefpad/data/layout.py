@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from prefpad.data.records import DataKind, MalformedError, UnusableError, Wanted
-from prefpad.data.values import Cell, SheetCell, is_blank, is_missing, parse, quoted
+from prefpad.data.values import Cell, SheetCell, is_blank, is_missing, parse, quoted, squash
 from prefpad.errors import PrefPadError
 
 ColumnMapping = Mapping[str, str | None] | str | None
@@ -61,14 +61,6 @@ _LABELLED_NAMES = {
     "score": re.compile(rf"(?:score|rating|reward){_LABEL}"),
     "rank": re.compile(rf"rank{_LABEL}"),
 }
-
-
-def squash(name: str) -> str:
-    """
-    >>> squash(" Score-Chosen "), squash("scoreChosen")
-    ('scorechosen', 'scorechosen')
-    """
-    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 _KNOWN = {

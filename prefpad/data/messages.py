@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from prefpad.data import parts
-from prefpad.data.layout import squash
 from prefpad.data.parts import CALL_KINDS, IMAGES, NO_MEDIA, REASONING, REASONING_KINDS, RESULT_KINDS
 from prefpad.data.records import MalformedError, Message, Text
-from prefpad.data.values import Cell, is_blank, kind_of, parse, structure
+from prefpad.data.values import Cell, is_blank, kind_of, parse, squash, structure
 
 STRUCTURE_KEYS = ("role", "name", "id", "type", "weight", "loss", "loss_weight")  # these say nothing themselves
 

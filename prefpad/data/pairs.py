@@ -10,19 +10,28 @@ from functools import lru_cache, partial
 from itertools import chain, groupby, islice
 
 from prefpad.data.boundary import DIFFERENT_PROMPTS, EMPTY_REPLY
-from prefpad.data.calls import Schema, tool_schemas
 from prefpad.data.contests import MISSING_REPLY, Contest, all_replies, contests, row_label
 from prefpad.data.counts import Notices, RowCounts
-from prefpad.data.image_values import SUCH_AS
+from prefpad.data.json_columns import keep_text, text_columns
 from prefpad.data.layout import PROMPT_ROLES, QUESTION_ROLES, ColumnMapping, DataLayout, Values, lookup, parse_columns
-from prefpad.data.limits import MAX_COLUMNS, MAX_REPLIES, MAX_ROW_CHARS, TOO_LONG, TOO_WIDE
-from prefpad.data.media import with_images
+from prefpad.data.media import SUCH_AS, with_images
 from prefpad.data.messages import STRUCTURE_KEYS, unpack
-from prefpad.data.packed import keep_text, text_columns
+from prefpad.data.parts import Schema, tool_schemas
 from prefpad.data.prompts import NO_PROMPT, row_example
 from prefpad.data.recognition import by_label, recognise
 from prefpad.data.records import DataKind, MalformedError, Origin, Row, Text, TextExample, UnusableError, Wanted
-from prefpad.data.values import Cell, is_blank, leaves, number, structure
+from prefpad.data.values import (
+    MAX_COLUMNS,
+    MAX_REPLIES,
+    MAX_ROW_CHARS,
+    TOO_LONG,
+    TOO_WIDE,
+    Cell,
+    is_blank,
+    leaves,
+    number,
+    structure,
+)
 from prefpad.data.watch import PromptWatch
 from prefpad.errors import PrefPadError
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from prefpad.data.boundary import is_answered, is_rendered, is_transcript, split_chat, split_text
-from prefpad.data.layout import DataLayout, Values, lookup, squash
+from prefpad.data.layout import DataLayout, Values, lookup
 from prefpad.data.messages import earlier_turns, text_or_messages, turn
 from prefpad.data.records import MalformedError, Message, Origin, Text, TextExample, UnusableError
-from prefpad.data.values import Cell, is_blank, leaves, parse
+from prefpad.data.values import Cell, is_blank, leaves, parse, squash
 from prefpad.data.watch import has_content
 
 NO_PROMPT = "missing prompt"

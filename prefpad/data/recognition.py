@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from prefpad.data.known import KNOWN, Derived, Known
-from prefpad.data.layout import QUESTION_ROLES, DataLayout, Values, assign, lookup, squash
+from prefpad.data.layout import QUESTION_ROLES, DataLayout, Values, assign, lookup
 from prefpad.data.records import NEEDS_PAIRS, DataKind, MalformedError, Wanted
-from prefpad.data.values import Cell, quoted
+from prefpad.data.values import Cell, quoted, squash
 
 # These are the prompt only where no other column is. Those that may also surround a question come last.
 _ASKING = "prompt_text user_prompt question_text user_input user_query user_message input_text"

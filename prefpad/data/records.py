@@ -17,6 +17,9 @@ NEEDS_PAIRS = (
     "DPO and reward models need a chosen and a rejected reply to each prompt. To train on this data as it is, give it "
     "to PrefPadKTOTrainer or recipes/kto.py."
 )
+# The columns that `prefpad sample` and `prefpad rank --scores` write.
+OF_REPLIES = REPLIES, FINISH_REASONS, SCORES, REWARD_MODEL = "replies", "finish_reasons", "scores", "reward_model"
+CUT = "length"  # the finish reason of a reply that hit the token limit
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,17 @@
-"""What an example and its repeats have in common.
+"""Finding the examples that repeat or contradict an earlier one.
 
 Examples are compared by 64-bit hashes: among a million, the odds of one false match are under 1 in 10 million.
 """
 
 import json
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from prefpad.data.records import TextExample, two_sides
+from prefpad.data.records import Origin, TextExample, two_sides
 
 
 class Identity(NamedTuple):
@@ -38,3 +40,44 @@ class Identity(NamedTuple):
 
     def whole(self) -> int:
         return xxh3_64_intdigest(b"".join(part.to_bytes(8, "little") for part in self))
+
+
+class Repeats:
+    """Examples are numbered from 0, in the order in which they were added."""
+
+    def __init__(self) -> None:
+        self._forwards, self._backwards = array("Q"), array("Q")
+        self._numbers, self._files = array("Q"), array("I")
+        self._file_names: dict[tuple[str, str], int] = {}
+
+    def __len__(self) -> int:
+        return len(self._forwards)
+
+    def add(self, identity: Identity, origin: Origin) -> None:
+        self._forwards.append(identity.whole())
+        self._backwards.append(identity.swapped().whole())
+        self._numbers.append(origin.number)
+        self._files.append(self._file_names.setdefault((origin.source, origin.unit), len(self._file_names)))
+
+    def duplicates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The examples that equal an earlier one, and for each the first of those."""
+        return self._echoes(self._forwards)
+
+    def contradictions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The examples that are an earlier one with its sides swapped, and for each the first of those."""
+        return self._echoes(self._backwards)
+
+    def disputed(self) -> np.ndarray:
+        """The examples that also occur with their sides swapped, earlier or later."""
+        return np.flatnonzero(np.isin(self._backwards, self._forwards))
+
+    def origins(self, examples: Iterable[int]) -> list[Origin]:
+        names = list(self._file_names)
+        places = ((names[self._files[example]], self._numbers[example]) for example in examples)
+        return [Origin(source, number, unit) for (source, unit), number in places]
+
+    def _echoes(self, keys: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        known, first = np.unique(self._forwards, return_index=True)
+        at = np.searchsorted(known, keys).clip(max=len(known) - 1)
+        found = np.flatnonzero((known[at] == keys) & (first[at] < np.arange(len(at))))
+        return found, first[at[found]]

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 from xml.dom import expatbuilder
 
-from prefpad.data.limits import MAX_COLUMNS
-from prefpad.data.values import SheetCell, is_filled
+from prefpad.data.values import MAX_COLUMNS, SheetCell, is_filled
 from prefpad.errors import PrefPadError
 
 Sheet = dict[int, list[str]]  # the filled rows, by their numbers

@@ -20,12 +20,12 @@ from prefpad import notices
 from prefpad.data.arrow_rows import dataset_bytes, dataset_rows, stream_rows
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.files import STANDARD_INPUT, file_bytes, file_rows, format_of, spool
-from prefpad.data.folders import Part, parts_of, split_named
 from prefpad.data.hub import HUB_NAME, HUB_PREFIX, hub_splits, is_hub_name
 from prefpad.data.layout import ColumnMapping, lookup, parse_columns
 from prefpad.data.pairs import HEAD_ROWS, examples_from_rows
 from prefpad.data.recognition import by_label, header_fit
 from prefpad.data.records import DataKind, HeaderTest, Reading, Row, TextExample, Wanted
+from prefpad.data.splits import Part, parts_of, split_named
 from prefpad.data.values import Cell, quoted
 from prefpad.errors import PrefPadError
 
@@ -348,3 +348,9 @@ def _not_found(name: str, path: Path) -> PrefPadError:
     else:
         hint = "Check the path; a Hub dataset is written owner/name."
     return PrefPadError(f"There is no file or folder {name}. {hint}")
+
+
+def read_candidates(source: Source, counts: RowCounts, *, replies: bool) -> Iterator[TextExample]:
+    """One example for each usable prompt. `counts.used` names the columns that went into it."""
+    for example in source.examples(counts, wanted=Wanted.REPLIES if replies else Wanted.PROMPTS):
+        yield replace(example, replies=example.replies if replies else (), rejected_images=None)

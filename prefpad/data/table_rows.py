@@ -7,10 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from prefpad.data.counts import Notices
-from prefpad.data.limits import MAX_COLUMNS, MAX_ROW_CHARS, TOO_LONG, TOO_WIDE
 from prefpad.data.records import HeaderTest, Origin, Row
 from prefpad.data.sheets import sheets_of
-from prefpad.data.values import is_filled, quoted
+from prefpad.data.values import MAX_COLUMNS, MAX_ROW_CHARS, TOO_LONG, TOO_WIDE, is_filled, quoted
 from prefpad.errors import PrefPadError
 
 HEADER_LINES = 50

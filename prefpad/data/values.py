@@ -1,4 +1,4 @@
-"""Single values as people store them: absent, a number written as text, or JSON inside a cell."""
+"""Single values as people store them: absent, a number or a label written as text, or JSON inside a cell."""
 
 import ast
 import json
@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from prefpad.data.limits import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, too_deep
 from prefpad.data.records import MalformedError
 
 _NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
@@ -22,6 +21,19 @@ _NUMPY = re.compile(
     r"""(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?P<nan>\bnan\b)|\barray(?=\()|,\s*+dtype=[^)]++"""
     r"""|(?P<gap>(?<=[\w.'"\]})])\s++(?=[-\w'"\[{]))"""
 )
+# Bounds on one row, far above real data, so that a damaged file is refused before it fills the memory.
+MAX_ROW_CHARS = 32_000_000
+MAX_DEPTH = 64
+MAX_COLUMNS = 1000
+MAX_REPLIES = 256  # K replies make up to K * (K - 1) / 2 pairs
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_WIDE = f"there are more than the limit of {MAX_COLUMNS} columns. Remove unused ones."
+TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_DEPTH} levels. Flatten or remove the value."
+# The last words are what spreadsheets in other languages write for a truth value.
+_GOOD = "true t yes y good desirable chosen positive pos up thumbsup like liked wahr vrai verdadero vero verdadeiro"
+_BAD = "false f no n bad undesirable rejected negative neg down thumbsdown dislike disliked falsch faux falso"
+_WORDS = {**dict.fromkeys(_GOOD.split(), True), **dict.fromkeys(_BAD.split(), False)}
+_THUMBS = {"\N{THUMBS UP SIGN}": True, "\N{THUMBS DOWN SIGN}": False}
 
 
 class ClassNumber(int):
@@ -164,3 +176,48 @@ def _literal(text: str) -> Any:
             return json.loads(json.dumps(ast.literal_eval(text.strip())))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
+
+
+def too_deep(value: object) -> bool:
+    """Whether lists and dicts nest more than `MAX_DEPTH` levels. Does not recurse."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def squash(name: str) -> str:
+    """
+    >>> squash(" Score-Chosen "), squash("scoreChosen")
+    ('scorechosen', 'scorechosen')
+    """
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def verdict(cell: Cell) -> bool | None:
+    """Whether a word or an emoji calls a reply good. None for any other value."""
+    text = unicodedata.normalize("NFKC", cell.meaning).strip() if isinstance(cell.meaning, str) else ""
+    return _WORDS.get(squash(text), _THUMBS.get(text[:1]))
+
+
+def label_of(cell: Cell) -> bool | None:
+    """Whether the reply is desirable, or None for a blank.
+
+    >>> [label_of(Cell("label", value)) for value in (True, 0, "1.0", " FALSE", "thumbs_up", "")]
+    [True, False, True, False, True, None]
+    """
+    if (label := verdict(cell)) is not None:
+        return label
+    try:
+        value = number(cell)
+        if value in (None, 0, 1):
+            return None if value is None else bool(value)
+    except MalformedError:
+        pass
+    raise MalformedError(
+        f'"{cell.column}" is {cell.meaning!r:.40}, which does not say whether the reply is desirable. Write true or 1 '
+        "for a desirable reply, and false or 0 for an undesirable one."
+    )

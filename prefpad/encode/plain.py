@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from prefpad.data.boundary import ENDING_CHARS, is_rendered
-from prefpad.data.packed import stood_joined
+from prefpad.data.json_columns import stood_joined
 from prefpad.data.records import TextExample
 
 VOTERS = 2048

@@ -11,7 +11,7 @@ from xxhash import xxh3_128
 
 from prefpad.data import Source, open_source
 from prefpad.data.counts import Notices, RowCounts
-from prefpad.data.image_values import SUCH_AS
+from prefpad.data.media import SUCH_AS
 from prefpad.encode import store
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.encoder import Encoder

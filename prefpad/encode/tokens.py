@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from prefpad.data.labels import label_of
 from prefpad.data.records import DataKind, MalformedError, Origin
 from prefpad.data.repeats import Identity
-from prefpad.data.values import Cell
+from prefpad.data.values import Cell, label_of
 from prefpad.encode.images import SideImages, images_of
 from prefpad.errors import PrefPadError
 

@@ -13,12 +13,11 @@ from urllib.parse import urlsplit
 import openai
 
 from prefpad.data.boundary import as_turns
-from prefpad.data.candidates import CUT
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.images import IMAGE
 from prefpad.data.messages import turn
 from prefpad.data.parts import REASONING
-from prefpad.data.records import Message, TextExample
+from prefpad.data.records import CUT, Message, TextExample
 from prefpad.encode.chat.forms import IMAGE_MARK, MessageForm
 from prefpad.encode.chat.inline import CALL, END_CALL, with_inline_reasoning
 from prefpad.encode.encoder import SYSTEM_ROLES

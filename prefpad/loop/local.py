@@ -8,9 +8,8 @@ from transformers import GenerationConfig
 
 from prefpad.collate.images import BatchImages
 from prefpad.collate.pad import pad_examples
-from prefpad.data.candidates import CUT
 from prefpad.data.counts import RowCounts
-from prefpad.data.records import TextExample
+from prefpad.data.records import CUT, TextExample
 from prefpad.encode.chat.template import TemplateRefusedError
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.limits import position_limit, vocabulary_size

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PretrainedConfig
 
-from prefpad.data.candidates import CUT, FINISH_REASONS, REPLIES, SCORES
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.layout import NUMBERS, assign
-from prefpad.data.records import MalformedError, Text, TextExample
+from prefpad.data.records import CUT, FINISH_REASONS, REPLIES, SCORES, MalformedError, Text, TextExample
 from prefpad.data.values import Cell, is_blank, quoted, structure
 from prefpad.encode.encoder import EncodedExample, Encoder
 from prefpad.engine.heads import RewardHead

@@ -50,7 +50,7 @@ _NOTICEABLE = 0.02  # rounding may move the scores by less than this share of wh
 
 
 @dataclass(frozen=True)
-class Comparison:
+class MergeCheck:
     """How far the merged model's scores lie from the adapter's. `effect` is the mean change that training made."""
 
     what: str
@@ -98,7 +98,7 @@ class Merger:
     def _loaded_as(self) -> str:
         return self._stored if self._stored == self.dtype else "float32"
 
-    def write(self, output: Path) -> Comparison:
+    def write(self, output: Path) -> MergeCheck:
         """Unless a dtype was asked for, the weights stay in fp32 where the base's dtype would lose training."""
         try:
             return self._write(output)
@@ -112,7 +112,7 @@ class Merger:
         except torch.OutOfMemoryError:
             raise PrefPadError(f"In float32, the model does not fit on {self.device}. Add --device cpu.") from None
 
-    def _write(self, output: Path) -> Comparison:
+    def _write(self, output: Path) -> MergeCheck:
         adapted = self._load(dequantize=False)
         load_reference_adapter(adapted, self.adapter)
         scores = partial(
@@ -134,7 +134,7 @@ class Merger:
             saved = builder.from_pretrained(stage, dtype="auto", device_map=self.device, **self.remote)
             gaps = (scores(_computing_in_float32(saved)) - expected).abs()
             what = "rewards" if self.reward else "token log-probs"
-            found = Comparison(what, len(gaps), gaps.mean().item(), gaps.max().item(), effect)
+            found = MergeCheck(what, len(gaps), gaps.mean().item(), gaps.max().item(), effect)
             self._check_agreement(found, allowed)
             make_way(output, stage)
         return found
@@ -225,7 +225,7 @@ class Merger:
             layers, mixed = {name for name, _ in merged.named_modules()}, config.dtype not in (None, torch.float32)
             complete_weights(base, folder, layers=layers, prefix=merged.base_model_prefix, keep_fp32=mixed)
 
-    def _check_agreement(self, found: Comparison, allowed: float) -> None:
+    def _check_agreement(self, found: MergeCheck, allowed: float) -> None:
         narrow = self.dtype != "float32"
         if narrow and not self.placement.dtype and not (found.keeps_training and found.mean <= allowed):
             raise _RoundedAwayError

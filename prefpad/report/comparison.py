@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from prefpad.data import Source
-from prefpad.data.candidates import REPLIES, REWARD_MODEL, SCORES, read_candidates
 from prefpad.data.counts import RowCounts, counted
 from prefpad.data.layout import lookup
-from prefpad.data.records import MalformedError, Origin, Row, TextExample
+from prefpad.data.records import REPLIES, REWARD_MODEL, SCORES, MalformedError, Origin, Row, TextExample
 from prefpad.data.repeats import Identity
+from prefpad.data.source import read_candidates
 from prefpad.data.values import Cell, number, structure
 from prefpad.encode.chat.forms import spelled
 from prefpad.errors import PrefPadError

@@ -13,7 +13,7 @@ from prefpad.encode.chat.forms import spelled
 from prefpad.notices import printable, warn
 from prefpad.report.comparison import SIMILAR, Contrast, ScoreComparison, scores_of
 from prefpad.report.estimates import Estimate
-from prefpad.report.images import shown_images
+from prefpad.report.example import shown_images
 from prefpad.report.page import SHARES, Axis, evenly_spaced, render
 from prefpad.report.records import ShownImage
 from prefpad.report.sections import Section

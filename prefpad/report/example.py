@@ -6,14 +6,14 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from prefpad.data.images import ImageFile
 from prefpad.data.records import Text, TextExample, two_sides
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.encoder import EncodedExample
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.render import message_text
-from prefpad.encode.tokens import shared_length
-from prefpad.report.images import shown_images
-from prefpad.report.records import Mark, ShownExample, Span
+from prefpad.encode.tokens import TokenExample, shared_length
+from prefpad.report.records import Mark, ShownExample, ShownImage, Span
 
 Marked = list[tuple[int, Mark]]
 
@@ -102,3 +102,17 @@ def _spans(context: Marked, marked: Marked, tokenizer: Tokenizer) -> list[Span]:
 
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+
+
+def shown_images(example: TextExample | TokenExample) -> list[ShownImage]:
+    """The prompt's images, and then those that the rejected reply sees in their place."""
+    sides: list[list[tuple[ImageFile, int | None]]]
+    if isinstance(example, TokenExample):
+        sides = [list(side) for side in dict.fromkeys(example.images)]
+    else:
+        sides = [[(file, None) for file in side or ()] for side in (example.images, example.rejected_images)]
+    return [
+        ShownImage(example.origin, file.path, *file.size, tokens, rejected=bool(number), file=file)
+        for number, side in enumerate(sides)
+        for file, tokens in side
+    ]

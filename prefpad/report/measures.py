@@ -5,20 +5,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prefpad.clean.repeats import Repeats
 from prefpad.collate.pad import round_up
 from prefpad.data.counts import Notices
 from prefpad.data.records import TextExample, two_sides
-from prefpad.data.repeats import Identity
+from prefpad.data.repeats import Identity, Repeats
 from prefpad.encode.tokens import TokenExample
-from prefpad.report.images import ImageTally
-from prefpad.report.records import Finding, Fit, Lengths, ScoreFindings, Spread, Unit
+from prefpad.report.example import shown_images
+from prefpad.report.records import Finding, Fit, ImageCounts, Lengths, ScoreFindings, ShownImage, Spread, Unit
 
 WHOLE_PERCENT = 95  # of the pairs, at the suggested `max_length`
 LENGTH_STEP = 64
 
 _MOST_BINS = 50
 _TIE, _REVERSED = "the two scores are equal", "the rejected reply has the higher score"
+MOST_SHOWN = 8
+_NO_ROOM = "the prompt with its images fills max_length"
 
 
 class Measures:
@@ -119,3 +120,43 @@ def round_step(least: float) -> int:
 def _percentile(values: np.ndarray, percent: int) -> int:
     """The least of the values that `percent` of them do not exceed, or 0 if there are none."""
     return int(np.percentile(values, percent, method="inverted_cdf")) if len(values) else 0
+
+
+class ImageTally:
+    """Keeps a hash and a number for each image, and only the first few images themselves."""
+
+    def __init__(self, most_places: int | None) -> None:
+        self._keys, self._tokens, self._examples = array("Q"), array("I"), 0
+        self._first: dict[str, ShownImage] = {}
+        self._no_room = Notices(most_places=most_places)
+
+    def add(self, example: TextExample | TokenExample, *, has_room: bool = True) -> None:
+        self._examples += bool(example.images)
+        for image in shown_images(example):
+            self._keys.append(int(image.file.key[:16], 16))
+            self._tokens.append(image.tokens or 0)
+            if len(self._first) < MOST_SHOWN:
+                self._first.setdefault(image.file.key, image)
+        if not has_room:
+            self._no_room.add(_NO_ROOM, example.origin)
+
+    def counts(self) -> ImageCounts | None:
+        if not self._examples:
+            return None
+        return ImageCounts(
+            self._examples,
+            len(self._keys),
+            len(np.unique(self._keys)),
+            sum(self._tokens) or None,
+            max(self._tokens) or None,
+            Finding(_NO_ROOM, self._no_room.counts[_NO_ROOM], self._no_room.places.get(_NO_ROOM, [])),
+            list(self._first.values()),
+        )
+
+
+def part_lengths(example: TokenExample) -> list[int]:
+    """Of the prompt and each reply. With images of two sizes, the replies' ids open with the rest of the prompt."""
+    parted = len({tuple(image.file.size for image in side) for side in example.images}) > 1
+    starts = [int(mask.argmax()) if parted and mask is not None else 0 for mask in example.masks]
+    replies = [len(reply) - start for reply, start in zip(example.replies, starts, strict=True)]
+    return [example.length - max(replies), *replies]

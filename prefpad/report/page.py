@@ -2,20 +2,24 @@
 
 import math
 import re
+from base64 import b64encode
 from dataclasses import dataclass
+from io import BytesIO
 
 import numpy as np
 from markupsafe import Markup, escape
 
 from prefpad.data.counts import PLACES_KEPT
+from prefpad.data.images import ImageFile
+from prefpad.encode.pixels import on_white
 from prefpad.notices import printable
 from prefpad.report import sections
-from prefpad.report.images import MOST_SHOWN, thumbnail
-from prefpad.report.measures import round_step
+from prefpad.report.measures import MOST_SHOWN, round_step
 from prefpad.report.records import DataReport
 
 _MOST_POINTS = 2000
 _BINS_A_TICK = 5
+_THUMBNAIL = 256  # pixels on the longer side
 
 
 @dataclass(frozen=True)
@@ -100,3 +104,12 @@ def _tick(number: int) -> str:
 
 def _with_code(words: str) -> Markup:
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(words))))  # a `Markup` would escape the tags
+
+
+def thumbnail(file: ImageFile) -> str:
+    """A data URL of new pixels alone, so that nothing else in the user's file gets onto a page."""
+    image, buffer = on_white(file.open()), BytesIO()
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.info.clear()
+    image.save(buffer, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{b64encode(buffer.getvalue()).decode()}"

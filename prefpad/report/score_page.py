@@ -6,7 +6,7 @@ from typing import NamedTuple
 from prefpad.encode.chat.forms import spelled
 from prefpad.notices import printable
 from prefpad.report import score_sections
-from prefpad.report.images import shown_images
+from prefpad.report.example import shown_images
 from prefpad.report.page import SHARES, Axis, evenly_spaced, render
 from prefpad.report.records import ShownImage
 from prefpad.report.scoreboard import Scoreboard

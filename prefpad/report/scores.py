@@ -17,7 +17,7 @@ from prefpad.engine.inference import SavedModelScorer
 from prefpad.errors import PrefPadError
 from prefpad.methods.pairs import pair_sequences
 from prefpad.packing.sequences import Sequences
-from prefpad.report.images import part_lengths
+from prefpad.report.measures import part_lengths
 from prefpad.report.subsets import subset_name
 
 

@@ -1,7 +1,12 @@
 """A report in words and tables, once for the terminal and the page. Every text that leaves here is printable."""
 
+import re
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
+from prefpad.clean import drops
 from prefpad.data.counts import counted
 from prefpad.data.records import Origin
 from prefpad.methods.kto_weights import MOST_RATIO
@@ -14,6 +19,7 @@ _MEANINGS: dict[Mark, str] = {
     "unscored": "is read, but is not the assistant's",
     "cut": "never reaches the model",
 }
+_ENDINGS = re.compile(r"(\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather|xls[xmb]?|ods|gz|bz2|xz|zst))+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -243,3 +249,26 @@ def _where(found: Finding, report: DataReport, most: int) -> str:
 
 def place(origin: Origin, source: str) -> str:
     return f"{origin.unit} {origin.number}" if origin.source == source else str(origin)
+
+
+def clean_command(report: DataReport, source: str, options: Sequence[str]) -> str | None:
+    """The command that removes what was found, if anything was. `options` made `inspect` read the data as it did."""
+    found = {drops.DUPLICATES: report.duplicates.count, drops.CONTRADICTIONS: report.contradictions.count}
+    if report.scores:
+        found |= {drops.TIES: report.scores.ties.count, drops.REVERSED: report.scores.reversed.count}
+    kinds, length = [kind for kind, count in found.items() if count], []
+    if (
+        report.fit
+        and report.settings
+        and report.settings.overlong == "drop"
+        and report.fit.whole < report.lengths.pairs
+    ):
+        kinds, length = [*kinds, drops.OVERLONG], ["--max-length", str(report.settings.max_length)]
+    skipped_at_any_length = sum(found.count for found in report.skipped) - (report.lengths.pairs - report.kept)
+    if report.layout == "token ids" or not (kinds or skipped_at_any_length):
+        return None
+    name = re.sub(r"[^\w.-]+", "", _ENDINGS.sub("", PurePath(source).name)).strip(".-") or "data"
+    source = f"./{source}" if source.startswith("-") and source != "-" else source
+    dropping = ["--drop", ",".join(kinds)] if kinds else []
+    output = ["--keep-columns", "all", "-o", f"{name}.clean.jsonl"]
+    return shlex.join(["prefpad", "convert", source, *options, *dropping, *length, *output])

@@ -20,8 +20,7 @@ from prefpad.errors import PrefPadError
 from prefpad.methods.kto_weights import suitable_weights
 from prefpad.progress import tracked
 from prefpad.report.example import text_example, token_example
-from prefpad.report.images import part_lengths
-from prefpad.report.measures import Measures
+from prefpad.report.measures import Measures, part_lengths
 from prefpad.report.records import DataReport, Finding, Labels, ShownExample
 
 T = TypeVar("T")

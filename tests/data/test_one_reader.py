@@ -6,8 +6,8 @@ import pytest
 
 from prefpad import PrefPadError
 from prefpad.data import open_source
-from prefpad.data.candidates import read_candidates
 from prefpad.data.counts import RowCounts
+from prefpad.data.source import read_candidates
 from tests.data.samples import CHAT, ROW, assistant, converted, draw, read, system, user, write
 
 REPLIES = {"chosen": "Nine.", "rejected": "Ten."}

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from prefpad.data.calls import Schema
-from prefpad.data.parts import REASONING, THINK, split_reasoning
+from prefpad.data.parts import REASONING, THINK, Schema, split_reasoning
 from prefpad.data.records import Message, Text
 from prefpad.encode.chat.inline import split_calls, with_inline_reasoning, with_opening_tag
 

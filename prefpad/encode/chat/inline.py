@@ -4,8 +4,7 @@ Reading leaves them there, because many chat templates keep text and drop a fiel
 for a template that writes these its own way.
 """
 
-from prefpad.data.calls import ToolCall, tool_calls
-from prefpad.data.parts import END_THINK, REASONING, THINK
+from prefpad.data.parts import END_THINK, REASONING, THINK, ToolCall, tool_calls
 from prefpad.data.records import MalformedError, Message
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"

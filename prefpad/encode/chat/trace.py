@@ -12,9 +12,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from prefpad.data.calls import ToolCall
 from prefpad.data.messages import STRUCTURE_KEYS
-from prefpad.data.parts import END_THINK, REASONING
+from prefpad.data.parts import END_THINK, REASONING, ToolCall
 from prefpad.data.records import Message
 from prefpad.encode.chat.forms import IMAGE_MARK
 
