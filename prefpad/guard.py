@@ -17,8 +17,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from prefpad.atomic import atomic_path, writing_to
 from prefpad.data.splits import parts_of
-from prefpad.encode.fingerprint import digest
-from prefpad.encode.store import cache_home
+from prefpad.encode.store import cache_home, digest
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 

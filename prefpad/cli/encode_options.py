@@ -86,8 +86,7 @@ def for_model(
 ) -> "tuple[Tokenizer, EncodeSettings, ImageEncoder | None]":
     """Load a model's tokenizer, processor and config, not its weights, and settle the settings as a trainer would."""
     from prefpad.encode.images import ImageEncoder
-    from prefpad.encode.limits import fit_to_model
-    from prefpad.encode.settings import EncodeSettings
+    from prefpad.encode.settings import EncodeSettings, fit_to_model
     from prefpad.models.framing import with_framing
     from prefpad.models.loading import load_config
     from prefpad.models.processors import tokenizer_and_processor

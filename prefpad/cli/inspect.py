@@ -162,7 +162,7 @@ def _with_layout(report: "DataReport", model: str, trust_remote_code: bool) -> "
 
 def _positions(model: str, trust_remote_code: bool) -> int | None:
     """The longest sequence that the model was made for, where its config says."""
-    from prefpad.encode.limits import position_limit
+    from prefpad.encode.settings import position_limit
     from prefpad.models.loading import load_config
 
     config = load_config(model, trust_remote_code=trust_remote_code)

@@ -69,9 +69,9 @@ def sample(
     from prefpad.clean.output import check_format
     from prefpad.data.counts import RowCounts
     from prefpad.data.source import read_candidates
-    from prefpad.encode.fingerprint import digest
     from prefpad.encode.saved import RunSettings
     from prefpad.encode.settings import EncodeSettings
+    from prefpad.encode.store import digest
     from prefpad.guard import check_file
     from prefpad.loop.journal import journal_of
     from prefpad.loop.request import Sampling

@@ -10,16 +10,31 @@ import numpy as np
 import torch
 
 from prefpad.collate.images import IMAGES, BatchImages, processor_inputs
-from prefpad.collate.pad import Padded, number_column, pad_examples, positions
-from prefpad.collate.unpaired import given_kl_replies, has_kl_term, mismatched, rotated, unpaired_batch
+from prefpad.collate.pad import (
+    Padded,
+    given_kl_replies,
+    has_kl_term,
+    mismatched,
+    number_column,
+    pad_examples,
+    positions,
+    rotated,
+    unpaired_batch,
+)
 from prefpad.data.counts import Notices
 from prefpad.data.pairs import example_from_row
 from prefpad.data.records import DataKind, Origin
 from prefpad.encode.backend import Tokenizer, id_limit
 from prefpad.encode.encoder import WITHOUT_TEMPLATE, Encoder
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.limits import position_limit, settings_from_config, vocabulary_size
-from prefpad.encode.settings import EncodeSettings, Frame, require_int
+from prefpad.encode.settings import (
+    EncodeSettings,
+    Frame,
+    position_limit,
+    require_int,
+    settings_from_config,
+    vocabulary_size,
+)
 from prefpad.encode.table import origin_of
 from prefpad.encode.tokens import TokenExample, check_ids, from_token_row, has_ids, kind_of_ids
 from prefpad.encode.truncate import no_room_error, overlong_error, truncate

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from prefpad.encode.images import ImageEncoder, PromptImage
-from prefpad.encode.tokens import TokenExample
+from prefpad.encode.images import ImageEncoder
+from prefpad.encode.tokens import PromptImage, TokenExample
 
 IMAGES = "prompt_images"  # the key of a batch's `BatchImages`
 ImageInputs = Mapping[str, Tensor]  # the pixels of one image or more, and what else the tower needs of them

@@ -18,12 +18,17 @@ from prefpad.data.boundary import as_turns
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.records import Message, Text, TextExample
 from prefpad.encode.backend import Tokenizer
-from prefpad.encode.chat.fallback import PLAIN_FORM
 from prefpad.encode.chat.forms import spelled
-from prefpad.encode.chat.images import filled, has_its_image_tokens, masks_after_prompts, side_images, with_marks
-from prefpad.encode.chat.template import TemplateRefusedError
+from prefpad.encode.chat.template import PLAIN_FORM, TemplateRefusedError
 from prefpad.encode.chat.writer import ChatWriter, Draft, as_messages
-from prefpad.encode.images import ImageEncoder
+from prefpad.encode.images import (
+    ImageEncoder,
+    filled,
+    has_its_image_tokens,
+    masks_after_prompts,
+    side_images,
+    with_marks,
+)
 from prefpad.encode.plain import MIXTURE_ENTRY, VOTERS, are_questions, continues, is_plain
 from prefpad.encode.render import Rendered, Renderer
 from prefpad.encode.settings import EncodeSettings, Frame

@@ -5,50 +5,30 @@ images themselves beside its ids.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
-from prefpad.data.images import ImageFile
+from prefpad.data.images import IMAGE, ImageFile
+from prefpad.data.records import TextExample
 from prefpad.encode.backend import Tokenizer, text_ids
-from prefpad.encode.fingerprint import digest
-from prefpad.encode.pixels import in_colour, on_white
+from prefpad.encode.chat.forms import IMAGE_MARK
+from prefpad.encode.chat.template import TemplateRefusedError
+from prefpad.encode.chat.writer import Draft
 from prefpad.encode.settings import EARLIER_REVISION, REVISION
+from prefpad.encode.store import digest
+from prefpad.encode.tokens import PromptImage, SideImages, TokenExample, shared_length
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
     from transformers import ProcessorMixin
 
-IMAGE_COLUMNS = ("prompt_images", "rejected_prompt_images")  # the second is filled only where it differs
-_FIELDS = {"key": pa.string(), "size": pa.list_(pa.int32()), "path": pa.string(), "data": pa.large_binary()}
-IMAGE_COLUMN_TYPE = pa.list_(pa.struct({**_FIELDS, "tokens": pa.int32()}))
-
 _TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
 _PROBE_SIZES = (96, 64), (64, 128)
-
-
-class PromptImage(NamedTuple):
-    file: ImageFile
-    tokens: int  # the places in the prompt that the vision tower fills
-
-    def stored(self) -> dict[str, object]:
-        return {name: getattr(self.file, name) for name in _FIELDS} | {"tokens": self.tokens}
-
-    @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> "PromptImage":
-        return cls(ImageFile(stored["key"], tuple(stored["size"]), stored["path"], stored["data"]), stored["tokens"])
-
-
-SideImages = tuple[tuple[PromptImage, ...], ...]  # for each of an example's replies, the images that it is given
-
-
-def images_of(row: Mapping[str, Any], replies: int) -> SideImages:
-    """Those of an encoded row. Empty if it has none."""
-    own, others = (tuple(map(PromptImage.read, row.get(name) or ())) for name in IMAGE_COLUMNS)
-    return (own, others or own)[:replies] if own else ()
+_WHITE = (255, 255, 255, 255)
 
 
 class ImageEncoder:
@@ -152,3 +132,106 @@ def _blank(size: tuple[int, int]) -> "Image":
     from PIL import Image
 
     return Image.new("RGB", size)
+
+
+def with_marks(example: TextExample, placeholder: str) -> TextExample:
+    """Users mark an image's place with `IMAGE`, or with their model's own token. With neither, the images open it."""
+
+    def marked(text: str) -> str:
+        return text.replace(IMAGE, IMAGE_MARK).replace(placeholder, IMAGE_MARK)
+
+    if isinstance(example.prompt, str):
+        prompt = marked(example.prompt)
+        return replace(example, prompt=prompt if IMAGE_MARK in prompt else IMAGE_MARK * len(example.images) + prompt)
+    return replace(example, prompt=[{**said, "content": marked(said["content"])} for said in example.prompt])
+
+
+def side_images(example: TextExample, images: ImageEncoder) -> SideImages:
+    sides = example.shown or (example.images,)  # a prompt alone counts as one side
+    return tuple(tuple(PromptImage(file, _text(file, images)[1]) for file in side) for side in sides if side)
+
+
+def filled(draft: Draft, example: TextExample, images: ImageEncoder) -> Draft:
+    """The draft with each image's tokens in place. A template writes its placeholder for a mark, or passes it on."""
+
+    def fill(text: str, files: tuple[ImageFile, ...]) -> str:
+        first, *rest = text.replace(IMAGE_MARK, images.placeholder).split(images.placeholder)
+        if len(rest) != len(files):
+            raise TemplateRefusedError("its text, as the model reads it, does not have one place for each image")
+        return first + "".join(_text(file, images)[0] + after for file, after in zip(files, rest, strict=True))
+
+    sides = [fill(side, files) for side, files in zip(draft.sides, example.shown, strict=True)]
+    scored = [  # only the prompt grows, so each mask keeps its distance from the end
+        None if mask is None else np.pad(mask, (len(side) - len(mask), 0))
+        for mask, side in zip(draft.scored, sides, strict=False)
+    ]
+    return replace(draft, prompt=fill(draft.prompt, example.images), sides=sides, scored=scored)
+
+
+def masks_after_prompts(
+    prompt: np.ndarray, sides: list[np.ndarray], masks: list[np.ndarray | None], at: int, token: int
+) -> list[np.ndarray | None]:
+    """Where the sides' images differ in size, their ids part inside the prompt, whose rest must not be scored."""
+    after = len(prompt) - np.flatnonzero(prompt == token)[-1]
+    found: list[np.ndarray | None] = []
+    for side, mask in zip(sides, masks, strict=True):
+        last = np.flatnonzero(side == token)[-1]
+        reply = np.arange(at, len(side)) >= last + shared_length(prompt[-after:], side[last:])
+        found.append(reply if mask is None else reply & mask)
+    return found
+
+
+def has_its_image_tokens(tokens: TokenExample, images: ImageEncoder) -> bool:
+    """One that stands for no image would take the features of another row's."""
+    if not images.placeholder:
+        return True
+    prompt, *replies = ((part == images.token_id).sum() for part in (tokens.prompt, *tokens.replies))
+    wanted = [sum(image.tokens for image in side) for side in tokens.images] or [0] * len(replies)
+    return [prompt + reply for reply in replies] == wanted
+
+
+def _text(file: ImageFile, images: ImageEncoder) -> tuple[str, int]:
+    try:
+        return images.text(file.size)
+    except ValueError as error:  # as for an image that is 200 times as wide as it is high
+        raise TemplateRefusedError(f"the processor refuses its image: {str(error)[:80].rstrip('.')}") from None
+
+
+def in_colour(image: "Image") -> "Image":
+    """RGB, or RGBA if the image has any transparency."""
+    shown = _in_eight_bits(image).convert("RGBA" if image.has_transparency_data else "RGB")
+    if image.has_transparency_data and _is_deep(image):
+        from PIL import Image
+
+        opaque = np.asarray(image) != image.info["transparency"]
+        shown.putalpha(Image.fromarray(opaque))
+    return shown
+
+
+def on_white(image: "Image") -> "Image":
+    """RGB, with white behind whatever is transparent."""
+    from PIL import Image
+
+    image = in_colour(image)
+    if image.mode == "RGB":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image).convert("RGB")
+
+
+def _is_deep(image: "Image") -> bool:
+    """Whether it is grey with 16 or 32 bits a pixel."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _in_eight_bits(image: "Image") -> "Image":
+    """Pillow clips deep grey, which turns 16-bit values white and floats from 0 to 1 black. Only those are scaled."""
+    if not _is_deep(image):
+        return image
+    from PIL import Image
+
+    values: np.ndarray = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    if values.max() >= 256:
+        values = values / 256
+    elif image.mode == "F" and values.max() <= 1:
+        values = np.rint(values * 255)
+    return Image.fromarray(values.clip(0, 255).astype(np.uint8))

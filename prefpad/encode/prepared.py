@@ -15,11 +15,11 @@ from prefpad.data.media import SUCH_AS
 from prefpad.encode import store
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.encoder import Encoder
-from prefpad.encode.fingerprint import digest
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.manifest import counts_from_json, counts_to_json, differences, recipe_of, stored_settings
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from prefpad.encode.source import encode_source, require_most_kept
+from prefpad.encode.store import digest
 from prefpad.encode.table import (
     holds_images,
     ids_fingerprint,

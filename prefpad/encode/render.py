@@ -7,17 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from prefpad.encode.backend import Tokenizer, text_ids
-from prefpad.encode.chat.escapes import escaped_ids
-from prefpad.encode.chat.fallback import own_template
-from prefpad.encode.chat.forms import message_text
-from prefpad.encode.chat.template import TemplateRefusedError
+from prefpad.encode.backend import Tokenizer, splits_at_words, stem_length, text_ids
+from prefpad.encode.chat.markers import escaped_ids
+from prefpad.encode.chat.template import TemplateRefusedError, own_template
 from prefpad.encode.settings import Frame, is_unicode
-from prefpad.encode.stems import splits_at_words, stem_length
 from prefpad.encode.tokens import shared_length
 from prefpad.errors import PrefPadError
-
-__all__ = ["Rendered", "Renderer", "message_text", "use_chat_template"]
 
 _NEIGHBOURS = 3
 

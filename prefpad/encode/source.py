@@ -9,7 +9,7 @@ from prefpad.data import Source
 from prefpad.data.counts import RowCounts
 from prefpad.data.records import Origin, Row, TextExample
 from prefpad.encode.backend import Tokenizer, id_limit, text_ids
-from prefpad.encode.chat.advice import LEAVES_OUT
+from prefpad.encode.chat.writer import LEAVES_OUT
 from prefpad.encode.encoder import EncodedExample, Encoder
 from prefpad.encode.settings import EARLIER_REVISION, is_unicode
 from prefpad.encode.tokens import TokenExample, check_ids, from_token_row, kind_of_ids

@@ -8,27 +8,37 @@ may be a mount point, or the working directory.
 import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 
 from prefpad.atomic import staged, writing_to
-from prefpad.encode.fingerprint import digest
 from prefpad.errors import PrefPadError
-from prefpad.notices import say
+from prefpad.notices import say, warn
 
 MANIFEST = "prefpad.json"
 DATA = "prefpad.arrow"
 _LOCK, _STAGE = ".prefpad.lock", ".prefpad.partial"
 _DERIVED = "cache-*.arrow"  # `datasets` keeps the results of `map` and `shuffle` beside the file
+_REFERENCE = "prefpad reference log-probs"
+_REFERENCE_VERSION = 2  # which may have other columns than those of pairs
+COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
 
 
 class DamagedError(PrefPadError):
     """A stored folder that cannot be trusted."""
+
+
+def digest(value: object) -> str:
+    """A hash of anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
 def cache_home() -> Path:
@@ -98,6 +108,14 @@ def writing(folder: Path, kind: str, version: int) -> Iterator[tuple[Path, dict[
             path.unlink()
 
 
+def write_arrow(path: Path, schema: pa.Schema, rows: Iterable[Mapping[str, Any]], batch_size: int = 1000) -> None:
+    """Write the kind of file that `Dataset.from_file` maps into memory."""
+    remaining = iter(rows)
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
+        while batch := list(islice(remaining, batch_size)):
+            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema=schema))
+
+
 def read_manifest(folder: Path, kind: str, version: int) -> dict[str, Any]:
     """The manifest of a folder whose contents have just been verified."""
     try:
@@ -128,3 +146,27 @@ def _checksum(path: Path) -> str:
 
 def _explained(folder: Path) -> AbstractContextManager[None]:
     return writing_to(folder, "Free some space or choose another folder; PREFPAD_CACHE sets where automatic caches go.")
+
+
+def load_reference(key: str) -> np.ndarray | None:
+    """The `[columns, examples]` log-probs stored under `key`, or None where there are none to be trusted."""
+    folder = cache_home() / "reference" / key
+    if not holds_data(folder):
+        return None
+    with locked(folder):
+        try:
+            read_manifest(folder, _REFERENCE, _REFERENCE_VERSION)
+        except PrefPadError as error:
+            warn(f"{error} Computing it again.")
+            return None
+        table = pa.ipc.open_stream((folder / DATA).read_bytes()).read_all()
+    return np.stack([column.to_numpy() for column in table.columns])
+
+
+def save_reference(key: str, logps: np.ndarray, columns: tuple[str, ...] = COLUMNS) -> None:
+    folder = cache_home() / "reference" / key
+    table = pa.table(dict(zip(columns, logps, strict=True)))
+    version = 1 if columns == COLUMNS else _REFERENCE_VERSION
+    with locked(folder), writing(folder, _REFERENCE, version) as (data, manifest):
+        write_arrow(data, table.schema, table.to_pylist())
+        manifest["pairs"] = len(table)

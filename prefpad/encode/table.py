@@ -1,7 +1,7 @@
 """Encoded examples as Arrow rows: the schemas of a prepared dataset, written in batches and read back memory-mapped."""
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,16 @@ from datasets import Dataset
 
 from prefpad.data.records import DataKind, Origin
 from prefpad.encode.encoder import EncodedExample
-from prefpad.encode.fingerprint import digest
-from prefpad.encode.images import IMAGE_COLUMN_TYPE, IMAGE_COLUMNS, PromptImage
-from prefpad.encode.tokens import NUMBER_COLUMNS, check_ids
+from prefpad.encode.store import digest, write_arrow
+from prefpad.encode.tokens import IMAGE_COLUMNS, NUMBER_COLUMNS, PromptImage, check_ids
 from prefpad.notices import printable
 
 ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 MASK_COLUMNS = ("chosen_scored", "rejected_scored")
 
 _IDS, _MASK = pa.list_(pa.int32()), pa.list_(pa.bool_())
+_FILE = {"key": pa.string(), "size": pa.list_(pa.int32()), "path": pa.string(), "data": pa.large_binary()}
+_IMAGES = pa.list_(pa.struct({**_FILE, "tokens": pa.int32()}))
 _COMMON = [
     ("length", pa.int32()),  # of the longest sequence
     ("tokens", pa.int32()),  # the prompt and every reply: the cost of the example when packed alone
@@ -29,7 +30,7 @@ _COMMON = [
     ("origin_source", pa.string()),
     ("origin_number", pa.int64()),
     ("origin_unit", pa.string()),
-    *((name, IMAGE_COLUMN_TYPE) for name in IMAGE_COLUMNS),
+    *((name, _IMAGES) for name in IMAGE_COLUMNS),
 ]
 SCHEMA = pa.schema(
     [
@@ -98,10 +99,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """There is at least one row, and all are of its kind."""
     rest = iter(rows)
     first = next(rest)
-    remaining, schema = chain([first], rest), schema_of(first)
-    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-        while batch := list(islice(remaining, 1000 if first.get(IMAGE_COLUMNS[0]) is None else 100)):
-            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema=schema))
+    write_arrow(path, schema_of(first), chain([first], rest), 100 if IMAGE_COLUMNS[0] in first else 1000)
 
 
 def open_rows(path: Path) -> Dataset:

@@ -4,18 +4,19 @@ import json
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from prefpad.data.images import ImageFile
 from prefpad.data.records import DataKind, MalformedError, Origin
 from prefpad.data.repeats import Identity
 from prefpad.data.values import Cell, label_of
-from prefpad.encode.images import SideImages, images_of
 from prefpad.errors import PrefPadError
 
 NUMBER_COLUMNS = ("margin", "score_chosen", "score_rejected", "ref_chosen_logps", "ref_rejected_logps")
+IMAGE_COLUMNS = ("prompt_images", "rejected_prompt_images")  # the second is filled only where it differs
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _ID_KEYS = {
@@ -23,6 +24,27 @@ _ID_KEYS = {
     for side in ("prompt", "chosen", "rejected", "completion", "KL_completion")
 }
 _MASK_KEYS = {side: (f"{side}_attention_mask", f"attention_mask_{side}") for side in _ID_KEYS}
+
+
+class PromptImage(NamedTuple):
+    file: ImageFile
+    tokens: int  # the places in the prompt that the vision tower fills
+
+    def stored(self) -> dict[str, object]:
+        return asdict(self.file) | {"tokens": self.tokens}
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "PromptImage":
+        return cls(ImageFile(stored["key"], tuple(stored["size"]), stored["path"], stored["data"]), stored["tokens"])
+
+
+SideImages = tuple[tuple[PromptImage, ...], ...]  # for each of an example's replies, the images that it is given
+
+
+def images_of(row: Mapping[str, Any], replies: int) -> SideImages:
+    """Those of an encoded row. Empty if it has none."""
+    own, others = (tuple(map(PromptImage.read, row.get(name) or ())) for name in IMAGE_COLUMNS)
+    return (own, others or own)[:replies] if own else ()
 
 
 @dataclass(slots=True)

@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.limits import vocabulary_size
 from prefpad.encode.saved import RunSettings
+from prefpad.encode.settings import vocabulary_size
 from prefpad.encode.tokens import check_ids
 from prefpad.engine.check.support import rope_threshold
 from prefpad.engine.heads import Head, RewardHead, TokenHead

@@ -22,7 +22,7 @@ from transformers.utils import ModelOutput
 
 from prefpad import compat
 from prefpad.collate.images import IMAGES, BatchImages
-from prefpad.encode.limits import position_limit
+from prefpad.encode.settings import position_limit
 from prefpad.engine import route, structure
 from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.fusions import Fusions

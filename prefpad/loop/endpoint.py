@@ -18,8 +18,7 @@ from prefpad.data.images import IMAGE
 from prefpad.data.messages import turn
 from prefpad.data.parts import REASONING
 from prefpad.data.records import CUT, Message, TextExample
-from prefpad.encode.chat.forms import IMAGE_MARK, MessageForm
-from prefpad.encode.chat.inline import CALL, END_CALL, with_inline_reasoning
+from prefpad.encode.chat.forms import CALL, END_CALL, IMAGE_MARK, MessageForm, with_inline_reasoning
 from prefpad.encode.encoder import SYSTEM_ROLES
 from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError

@@ -12,9 +12,8 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from prefpad.atomic import writing_to
-from prefpad.encode.fingerprint import digest
 from prefpad.encode.saved import differences
-from prefpad.encode.store import cache_home
+from prefpad.encode.store import cache_home, digest
 from prefpad.errors import PrefPadError
 from prefpad.loop.request import Drawn
 

@@ -12,7 +12,7 @@ from prefpad.data.counts import RowCounts
 from prefpad.data.records import CUT, TextExample
 from prefpad.encode.chat.template import TemplateRefusedError
 from prefpad.encode.encoder import Encoder
-from prefpad.encode.limits import position_limit, vocabulary_size
+from prefpad.encode.settings import position_limit, vocabulary_size
 from prefpad.encode.tokens import TokenExample, check_ids
 from prefpad.engine.memory.free import is_out_of_memory
 from prefpad.errors import PrefPadError

@@ -11,7 +11,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from prefpad.collate.images import IMAGES
-from prefpad.collate.unpaired import REFERENCE_COLUMNS
+from prefpad.collate.pad import REFERENCE_COLUMNS
 from prefpad.data.records import Origin
 from prefpad.engine.passes import Scores
 from prefpad.methods.base import Batch, HostBatch, Method

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from prefpad.encode import prepared, store
 from prefpad.encode.backend import unchanged
-from prefpad.encode.chat.fallback import own_template
+from prefpad.encode.chat.template import own_template
 from prefpad.encode.manifest import stored_settings
 from prefpad.encode.settings import EncodeSettings, Frame
 from prefpad.errors import PrefPadError

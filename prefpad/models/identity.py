@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from prefpad import compat
-from prefpad.encode.limits import position_limit, vocabulary_size
 from prefpad.encode.saved import BaseWeights, ProbeScores, RunSettings, differences
+from prefpad.encode.settings import position_limit, vocabulary_size
 from prefpad.models.precision import compute_dtype, uses_tf32
 from prefpad.models.weights import reshard
 from prefpad.notices import warn

@@ -17,9 +17,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from prefpad import compat
 from prefpad.atomic import staged, writing_to
-from prefpad.encode.limits import fit_to_model, vocabulary_size
 from prefpad.encode.saved import ReferenceModel, RunSettings
-from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.settings import EncodeSettings, fit_to_model, vocabulary_size
 from prefpad.errors import PrefPadError
 from prefpad.guard import MODEL_FILES, make_way, model_files
 from prefpad.models.framing import framing_of, from_first_release, takes_segments

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from prefpad.encode.limits import vocabulary_size
 from prefpad.encode.saved import RunSettings
+from prefpad.encode.settings import vocabulary_size
 from prefpad.errors import PrefPadError
 from prefpad.models.identity import mismatch
 from prefpad.models.loading import (

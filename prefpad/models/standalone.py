@@ -17,8 +17,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from prefpad.atomic import atomic_path, staged, writing_to
-from prefpad.encode.limits import vocabulary_size
 from prefpad.encode.saved import BaseWeights
+from prefpad.encode.settings import vocabulary_size
 from prefpad.models.loading import BASE_COPY, HEAD, adapter_config, load_model
 from prefpad.models.weights import whole
 from prefpad.notices import repeating

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from prefpad.compat import IDLE_CONFIG_KEYS
-from prefpad.encode.fingerprint import digest
+from prefpad.encode.store import digest
 from prefpad.models.pieces import piece_of
 
 _SETTINGS_WITHOUT_EFFECT = {

@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from prefpad.collate.pad import round_up
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.limits import position_limit
+from prefpad.encode.settings import position_limit
 from prefpad.engine.check.layout import LEAST_LAYERS
 from prefpad.engine.check.probes import Probes
 from prefpad.engine.memory.footprint import gathered_bytes, tower_bytes

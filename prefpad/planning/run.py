@@ -14,10 +14,10 @@ from datasets import Dataset
 from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from prefpad.collate.collator import PrefPadCollator
+from prefpad.collate.pad import has_kl_term
 from prefpad.collate.sampler import grouped_order
-from prefpad.collate.unpaired import has_kl_term
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.limits import settings_from_config, vocabulary_size
+from prefpad.encode.settings import settings_from_config, vocabulary_size
 from prefpad.encode.stream import EncodedStream
 from prefpad.errors import PrefPadError
 from prefpad.methods.base import Method

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainerState
 
-from prefpad.encode.limits import position_limit
+from prefpad.encode.settings import position_limit
 from prefpad.models.stopping import end_tokens
 from prefpad.notices import printable, warn
 

@@ -9,9 +9,9 @@ import numpy as np
 from prefpad.data.images import ImageFile
 from prefpad.data.records import Text, TextExample, two_sides
 from prefpad.encode.backend import Tokenizer
+from prefpad.encode.chat.forms import message_text
 from prefpad.encode.encoder import EncodedExample
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.render import message_text
 from prefpad.encode.tokens import TokenExample, shared_length
 from prefpad.report.records import Mark, ShownExample, ShownImage, Span
 

@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 
 from prefpad.data.counts import PLACES_KEPT
 from prefpad.data.images import ImageFile
-from prefpad.encode.pixels import on_white
+from prefpad.encode.images import on_white
 from prefpad.notices import printable
 from prefpad.report import sections
 from prefpad.report.measures import MOST_SHOWN, round_step

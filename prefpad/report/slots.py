@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from prefpad.collate.pad import mismatched
 from prefpad.collate.sampler import grouped_order
-from prefpad.collate.unpaired import mismatched
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.tokens import TokenExample
 from prefpad.methods.pairs import pair_sequences

@@ -10,8 +10,8 @@ from prefpad.data.counts import PLACES_KEPT, Notices, RowCounts
 from prefpad.data.records import DataKind, Text, TextExample
 from prefpad.data.repeats import Identity
 from prefpad.encode.backend import Tokenizer
+from prefpad.encode.chat.forms import message_text
 from prefpad.encode.encoder import EncodedExample, Encoder
-from prefpad.encode.render import message_text
 from prefpad.encode.settings import EncodeSettings
 from prefpad.encode.source import encode_source
 from prefpad.encode.tokens import TokenExample, has_ids

@@ -14,7 +14,7 @@ from transformers import EvalPrediction, PreTrainedModel, TrainingArguments, set
 from prefpad import compat
 from prefpad.collate.collator import PrefPadCollator
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.limits import settings_from_config
+from prefpad.encode.settings import settings_from_config
 from prefpad.encode.stream import EncodedStream
 from prefpad.engine.heads import Head
 from prefpad.errors import PrefPadError

@@ -11,8 +11,7 @@ from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_availab
 from trl import DPOConfig, DPOTrainer, KTOConfig, RewardConfig
 
 from prefpad import compat
-from prefpad.encode.limits import settings_from_config
-from prefpad.encode.settings import require_int
+from prefpad.encode.settings import require_int, settings_from_config
 from prefpad.engine.memory.plan import parse_budget
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import processor_settings

@@ -23,13 +23,13 @@ from prefpad.collate.sampler import hold_out
 from prefpad.data import Source, open_source
 from prefpad.data.counts import RowCounts
 from prefpad.data.source import HELD_OUT
-from prefpad.encode.chat.fallback import PLAIN_FORM, own_template, provide_template
+from prefpad.encode.chat.template import PLAIN_FORM, own_template, provide_template
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.limits import vocabulary_size
 from prefpad.encode.prepared import is_prepared, open_prepared, prepare_cached
-from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.settings import EncodeSettings, vocabulary_size
 from prefpad.encode.source import encode_source
+from prefpad.encode.store import write_arrow
 from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import check_vocabulary, holds_images, own_columns, schema_of, stored_kind
 from prefpad.errors import PrefPadError
@@ -253,10 +253,8 @@ def _with_file_rows(encoded: Dataset, source: Source) -> Dataset:
                     )
                 yield text
 
-    remaining = texts()
-    with writing_to(Path(path)), pa.OSFile(path, "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-        while batch := list(islice(remaining, 1000)):
-            writer.write_batch(pa.record_batch([batch], schema=schema))
+    with writing_to(Path(path)):
+        write_arrow(Path(path), schema, ({FILE_ROW: text} for text in texts()))
     return concatenate_datasets([encoded, Dataset.from_file(path)], axis=1)
 
 

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer
 from trl.models.utils import disable_gradient_checkpointing
 
 from prefpad import compat
-from prefpad.encode.reference import COLUMNS
+from prefpad.encode.store import COLUMNS
 from prefpad.encode.stream import EncodedStream
 from prefpad.engine.heads import TokenHead
 from prefpad.engine.passes import Scores

@@ -14,7 +14,7 @@ from trl import KTOConfig, KTOTrainer
 
 from prefpad import compat, ranks
 from prefpad.collate.images import IMAGES
-from prefpad.collate.unpaired import REFERENCE_COLUMNS, has_kl_term
+from prefpad.collate.pad import REFERENCE_COLUMNS, has_kl_term
 from prefpad.encode.stream import EncodedStream
 from prefpad.engine.heads import TokenHead
 from prefpad.engine.passes import Scores

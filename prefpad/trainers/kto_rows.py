@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from datasets import Dataset
 from trl import KTOConfig
 
-from prefpad.collate.unpaired import REFERENCE_COLUMNS, has_kl_term, rotated
-from prefpad.encode.images import IMAGE_COLUMNS
-from prefpad.encode.reference import COLUMNS
+from prefpad.collate.pad import REFERENCE_COLUMNS, has_kl_term, rotated
+from prefpad.encode.store import COLUMNS
 from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import KL_COLUMNS, UNPAIRED_SCHEMA, schema_of
+from prefpad.encode.tokens import IMAGE_COLUMNS
 from prefpad.errors import PrefPadError
 from prefpad.methods.kto_weights import MOST_RATIO, Weights, suitable_weights, weight_ratio
 from prefpad.notices import say, warn

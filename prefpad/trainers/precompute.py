@@ -14,9 +14,8 @@ from trl.models import prepare_deepspeed
 
 from prefpad import compat, ranks
 from prefpad.collate.sampler import RankBatches
-from prefpad.encode.fingerprint import digest
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.reference import load_reference, save_reference
+from prefpad.encode.store import digest, load_reference, save_reference
 from prefpad.encode.table import holds_images, ids_fingerprint
 from prefpad.errors import PrefPadError
 from prefpad.models.weights import weights_fingerprint, weights_stamp

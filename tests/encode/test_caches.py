@@ -13,10 +13,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from prefpad import PrefPadError
 from prefpad.data import open_source
 from prefpad.encode import prepared as prepared_module
-from prefpad.encode.fingerprint import tokenizer_fingerprints
+from prefpad.encode.manifest import tokenizer_fingerprints
 from prefpad.encode.prepared import is_prepared, open_prepared, prepare_cached, prepare_into
-from prefpad.encode.reference import load_reference, save_reference
 from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.store import load_reference, save_reference
 from prefpad.encode.table import check_vocabulary, ids_fingerprint
 from prefpad.models.loading import separate_pad_from_eos
 from tests.encode import samples

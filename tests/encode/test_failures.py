@@ -13,9 +13,8 @@ from prefpad import PrefPadError
 from prefpad.data import open_source
 from prefpad.encode import prepared as prepared_module
 from prefpad.encode.prepared import is_prepared, open_prepared, prepare_cached, prepare_into
-from prefpad.encode.reference import load_reference, save_reference
 from prefpad.encode.settings import EncodeSettings
-from prefpad.encode.store import DATA, MANIFEST, holds_other_files
+from prefpad.encode.store import DATA, MANIFEST, holds_other_files, load_reference, save_reference
 from prefpad.encode.table import ids_fingerprint
 from tests.encode.samples import write_rows
 from tests.tiny import text_pairs

@@ -10,9 +10,9 @@ from prefpad import PrefPadCollator, PrefPadError
 from prefpad.data import open_source
 from prefpad.data.counts import RowCounts
 from prefpad.encode.encoder import Encoder
-from prefpad.encode.images import images_of
 from prefpad.encode.prepared import open_prepared, prepare_cached, prepare_into
 from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.tokens import images_of
 from tests.encode.samples import write_rows
 from tests.tiny import TEMPLATE, tiny_tokenizer
 from tests.tiny_vision import image_pairs, picture, tiny_processor

@@ -10,8 +10,7 @@ from transformers import AutoConfig
 
 from prefpad import PrefPadCollator, PrefPadError
 from prefpad.encode import render
-from prefpad.encode.limits import fit_to_model
-from prefpad.encode.settings import EncodeSettings, Frame
+from prefpad.encode.settings import EncodeSettings, Frame, fit_to_model
 from prefpad.encode.tokens import TokenExample
 from prefpad.encode.truncate import truncate
 from prefpad.errors import PrefPadWarning

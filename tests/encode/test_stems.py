@@ -9,9 +9,9 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 from transformers import Qwen2Tokenizer
 
 from prefpad.data.records import Origin, TextExample
+from prefpad.encode.backend import splits_at_words
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.settings import EncodeSettings
-from prefpad.encode.stems import splits_at_words
 from tests.encode.samples import GPT2, ROBERTA, SMOL, T5, ids_of, real_tokenizer
 from tests.tiny import tiny_tokenizer
 

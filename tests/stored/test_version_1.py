@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 from prefpad import PrefPadCollator
 from prefpad.data import open_source
 from prefpad.encode.prepared import open_prepared, prepare_into
-from prefpad.encode.reference import load_reference
 from prefpad.encode.saved import RunSettings
 from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.store import load_reference
 
 SETTINGS = EncodeSettings(max_length=16)
 COLUMNS = {

@@ -6,8 +6,8 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from prefpad.encode.prepared import open_prepared
-from prefpad.encode.reference import load_reference
 from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.store import load_reference
 
 HERE = Path(__file__).parent
 COLUMNS = {

@@ -1,4 +1,8 @@
-"""The forms in which templates want messages and tools, and the plain form for a tokenizer that has no template."""
+"""The forms in which templates want messages and tools, and the plain form for a tokenizer that has no template.
+
+Reading leaves reasoning and tool calls between their tags in an assistant's text, because many templates keep text and
+drop a field. They are moved to their fields here, for a template that writes these its own way.
+"""
 
 import json
 import re
@@ -6,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from prefpad.data.parts import REASONING, THINK, Schema, split_reasoning
-from prefpad.data.records import Message, Text
-from prefpad.encode.chat.inline import split_calls, with_inline_reasoning, with_opening_tag
+from prefpad.data.parts import END_THINK, REASONING, THINK, Schema, ToolCall, split_reasoning, tool_calls
+from prefpad.data.records import MalformedError, Message, Text
 
 INLINE, TYPED_PART = "inline", "typed part"
 IMAGE_MARK = "\U000f0002"  # a private-use character that stands for an image in a message's text
+CALL, END_CALL = "<tool_call>", "</tool_call>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,3 +163,38 @@ def spelled(text: Text) -> str:
     if isinstance(text, str):
         return text
     return "\n".join(f"{turn['role']}: " * (len(text) > 1) + message_text(turn) for turn in text)
+
+
+def split_calls(text: str) -> tuple[str, list[ToolCall]]:
+    """A text without the calls that it ends with, and those calls."""
+    words, opened, rest = text.partition(CALL)
+    if not opened or not rest.rstrip().endswith(END_CALL):
+        return text, []
+    try:
+        return words.rstrip(), tool_calls(opened + rest, "")
+    except MalformedError:
+        return text, []
+
+
+def with_opening_tag(message: Message, opening: str, *, anywhere: bool) -> Message:
+    r"""Reasoning that has only its closing tag gets the `opening`. Unless `anywhere`, that tag must have its own line.
+
+    >>> with_opening_tag({"role": "assistant", "content": "Hm.\n</think>\nYes."}, "<think>", anywhere=False)["content"]
+    '<think>Hm.\n</think>\nYes.'
+    """
+    thought, closed, answer = message["content"].partition(END_THINK)
+    if message["role"] != "assistant" or REASONING in message or not closed or THINK in thought:
+        return message
+    has_own_line = thought[-1:] in ("", "\n") and answer[:1] in ("", "\r", "\n")
+    return {**message, "content": opening + message["content"]} if anywhere or has_own_line else message
+
+
+def with_inline_reasoning(message: Message) -> Message:
+    r"""
+    >>> with_inline_reasoning({"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."})["content"]
+    '<think>\nHm.\n</think>\n\nYes.'
+    """
+    if REASONING not in message:
+        return message
+    rest = {key: value for key, value in message.items() if key != REASONING}
+    return {**rest, "content": f"{THINK}\n{message[REASONING].strip()}\n{END_THINK}\n\n{message['content']}"}

@@ -1,20 +1,42 @@
-"""An example of conversations as text, with what the user must be told about it."""
+"""An example of conversations as text, with what the user must be told about it.
 
-from dataclasses import dataclass, field
+A cure for what a template leaves out is tried on the example before it is applied or advised.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from prefpad.data.parts import END_THINK, THINK
 from prefpad.data.records import Message, Text, TextExample
 from prefpad.encode.backend import Tokenizer
-from prefpad.encode.chat.advice import Adviser
-from prefpad.encode.chat.check import GENERATION_PROMPT, Checker
-from prefpad.encode.chat.forms import Chat, message_text
+from prefpad.encode.chat.check import CALLS, GENERATION_PROMPT, REASONING, RESULTS, SYSTEM, TOOLS, Checker, Written
+from prefpad.encode.chat.forms import Chat, message_text, with_inline_reasoning
 from prefpad.encode.chat.markers import Markers
-from prefpad.encode.chat.template import Template, TemplateRefusedError
+from prefpad.encode.chat.template import Switches, Template, TemplateRefusedError, switches
 from prefpad.encode.settings import EARLIER_REVISION
 
 TYPED_MARKER = "with a turn marker or EOS inside a message, which stays text"
 REWRITTEN = "with the prompt as the model reads it before it answers, though the chat template rewrites it afterwards"
+# A variable such as enable_thinking, where the template tests it or gives it a default.
+_SWITCH = re.compile(r"\b(?:(?:if|and|or|not) (\w*thinking)\b(?![.(])|(?<![.\w])(\w*thinking) ?(?:is |\| ?default))")
+LEAVES_OUT = " leaves out: "  # in a reason for skipping, this stands between the template and the cure
+_FOR_TOOLS = "set `chat_template` to one that supports tools"
+_OTHERWISE = {
+    TOOLS: _FOR_TOOLS,
+    CALLS: "set `chat_template` to one that writes every call",
+    RESULTS: _FOR_TOOLS,
+    REASONING: "set `chat_template` to one that keeps reasoning, or remove it from the data",
+    SYSTEM: "move it into the first user message",
+    GENERATION_PROMPT: "set `chat_template` to one that starts a reply as it prompts for one",
+}
 
 
 @dataclass(slots=True)
@@ -82,3 +104,95 @@ class ChatWriter:
 def as_messages(text: Text) -> list[Message]:
     assert not isinstance(text, str)
     return text
+
+
+class _Candidate(NamedTuple):
+    advice: str  # for a user who would apply it
+    note: str  # for one who is told that it was applied
+    checker: Checker
+    chat: Chat
+
+
+class Adviser:
+    def __init__(self, checker: Checker) -> None:
+        self.checker = checker
+        source = checker.template.source
+        self._text = (source.get("default", "") if isinstance(source, dict) else source or "").strip()
+        self._cures: dict[tuple[str, Switches, frozenset[str]], str] = {}
+
+    def cure(self, chat: Chat, written: Written) -> tuple[Written, str] | None:
+        """The pair written so that it loses nothing, and how. Its prompt must stay the one that is served."""
+        if REASONING in written.lost and written.prompt.rstrip().endswith(END_THINK):
+            return None  # that prompt turns thinking off
+        for candidate in self._candidates(written.lost, chat):
+            with suppress(TemplateRefusedError):
+                if candidate.checker.prompt(candidate.chat) != written.prompt:
+                    continue
+                cured = candidate.checker.write(candidate.chat)
+                if set(cured.lost) <= set(written.lost) & {GENERATION_PROMPT}:
+                    lost = " and ".join(loss for loss in written.lost if loss != GENERATION_PROMPT)
+                    return cured, f"{candidate.note}, to keep {lost}, which {self._name()} would leave out"
+        return None
+
+    def explain(self, loss: str, chat: Chat, lost: list[str]) -> str:
+        """For example `tool calls, which the chat template "gemma3" leaves out: set ...`."""
+        # Which cure works depends on what else the replies hold, such as a later question.
+        messages = (message for reply in chat.replies for message in reply)
+        key = loss, switches(chat), frozenset(word for message in messages for word in (message["role"], *message))
+        if key not in self._cures:
+            self._cures[key] = self._advice(loss, chat, lost)
+        return f"{loss}, which {self._name()}{LEAVES_OUT}{self._cures[key]}"
+
+    def _name(self) -> str:
+        if path := _shipped().get(self._text):
+            return f'the chat template "{path.stem}"'
+        model = self.checker.template.tokenizer.name_or_path
+        return f"the chat template in use for {model}" if model else "the chat template"
+
+    def _advice(self, loss: str, chat: Chat, lost: list[str]) -> str:
+        for candidate in self._candidates([loss], chat):
+            with suppress(TemplateRefusedError):
+                if set(candidate.checker.write(candidate.chat).lost) <= set(lost) - {loss}:
+                    return candidate.advice
+        return _OTHERWISE.get(loss, "set `chat_template` to one that keeps it")
+
+    def _candidates(self, lost: list[str], chat: Chat) -> Iterator[_Candidate]:
+        if self._variant:
+            path, checker = self._variant
+            advice = f"set `chat_template` to TRL's training variant, {path}"
+            yield _Candidate(advice, f'written by TRL\'s template "{path.stem}"', checker, chat)
+        if REASONING not in lost and GENERATION_PROMPT not in lost:
+            return
+        has_own_form = False
+        for name in dict.fromkeys(map("".join, _SWITCH.findall(self._text))):
+            for value in (True, False):
+                switch = f'"{name}" to {str(value).lower()}'
+                switched = replace(chat, options={**chat.options, name: value})
+                advice = f"set {switch} in the rows' `chat_template_kwargs`"
+                yield _Candidate(advice, f"written after setting {switch}", self.checker, switched)
+                has_own_form |= self.checker.template.form(switched).own_reasoning_tags
+        if has_own_form:  # the model must not learn a second way to write its reasoning
+            return
+        inline = replace(chat, replies=tuple(list(map(with_inline_reasoning, reply)) for reply in chat.replies))
+        advice = f"to train on it anyway, put it into the reply's text between {THINK} tags"
+        yield _Candidate(advice, f"written with {THINK} tags", self.checker, inline)
+        if self._variant:
+            path, checker = self._variant
+            advice += f", and set `chat_template` to TRL's training variant, {path}"
+            yield _Candidate(advice, f'written with {THINK} tags by TRL\'s template "{path.stem}"', checker, inline)
+
+    @cached_property
+    def _variant(self) -> tuple[Path, Checker] | None:
+        """The variant of the template that TRL has for training."""
+        path = _shipped().get(self._text)
+        if not path or not (variant := path.with_stem(f"{path.stem}_training")).is_file():
+            return None
+        template = Template(self.checker.template.tokenizer, variant.read_text(encoding="utf-8"))
+        return variant, Checker(template, self.checker.turn_markers)
+
+
+@cache
+def _shipped() -> dict[str, Path]:
+    """The templates that come with TRL, by their text. Importing TRL would take seconds."""
+    folder = Path(str(distribution("trl").locate_file("trl/chat_templates")))
+    return {path.read_text(encoding="utf-8").strip(): path for path in sorted(folder.glob("*.jinja"))}

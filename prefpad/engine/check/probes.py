@@ -4,8 +4,7 @@ import numpy as np
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from prefpad.data.records import Origin
-from prefpad.encode.limits import position_limit, vocabulary_size
-from prefpad.encode.settings import Frame
+from prefpad.encode.settings import Frame, position_limit, vocabulary_size
 from prefpad.engine.check.support import rope_threshold
 from prefpad.engine.scorer import Scorer
 from prefpad.packing.sequences import Example, Sequences, TokenSequence

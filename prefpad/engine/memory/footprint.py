@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from prefpad.encode.limits import vocabulary_size
+from prefpad.encode.settings import vocabulary_size
 from prefpad.engine.check.probes import Probes
 from prefpad.engine.heads import TokenHead
 from prefpad.engine.liger import is_gated
