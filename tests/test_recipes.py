@@ -24,6 +24,7 @@ from prefpad.recipes import dpo, kto, reward
 from prefpad.recipes.log import steady_fall
 from tests.encode.samples import write_rows
 from tests.tiny import logp_alone, text_pairs, tiny_model, tiny_tokenizer
+from tests.trainers.twins import parts_of
 
 ROOT = Path(__file__).resolve().parents[1]
 FP32 = ["--bf16", "false", "--dtype", "float32", "--use_cpu"]
@@ -161,7 +162,7 @@ def test_flags_win_over_the_yaml_file_and_a_test_split_is_used(run, tmp_path):
     write_rows(tmp_path / "data/test.jsonl", text_pairs(3, seed=1))
     (tmp_path / "run.yaml").write_text(f"dataset_name: {tmp_path / 'data'}\nbeta: 0.3\nmax_steps: 9\npacking: false\n")
     trainer = run(f"--config={tmp_path / 'run.yaml'}", "--max_steps", 1, "--loss_type", "ipo")
-    assert (trainer.beta, trainer.state.global_step, trainer.loss_types, trainer._parts.engines.packed) == (
+    assert (trainer.beta, trainer.state.global_step, trainer.loss_types, parts_of(trainer).engines.packed) == (
         0.3,
         1,
         ["ipo"],
@@ -222,7 +223,7 @@ def test_every_real_file_is_prepared_and_trained_on_with_no_layout_flags(run, tm
         app(["prepare", str(path), "--model", str(tmp_path / "base"), "-o", str(folder)], standalone_mode=False)
         flags = ["--max_steps", 2, "--per_device_train_batch_size", 1, "--validation_pairs", 0, "--use_peft"]
         trainer = run("--dataset_name", folder, *flags)
-        assert (trainer.state.global_step, trainer._parts.engines.packed) == (2, True)
+        assert (trainer.state.global_step, parts_of(trainer).engines.packed) == (2, True)
 
 
 @pytest.mark.slow

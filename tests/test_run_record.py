@@ -22,7 +22,7 @@ from tests.encode.samples import write_rows
 from tests.test_score_and_verify import ROWS, alone, column, records
 from tests.tiny import logp_alone, text_pairs, tiny_model, tiny_tokenizer
 from tests.trainers import twins
-from tests.trainers.twins import logged, lora
+from tests.trainers.twins import logged, lora, parts_of
 
 data = commands.data
 SAVING = {"save_strategy": "steps", "save_steps": 1, "per_device_train_batch_size": 2}
@@ -248,7 +248,7 @@ def test_saving_leaves_the_random_state_and_the_mode_and_holds_none_of_the_data(
 
 def test_a_pushed_checkpoint_takes_its_record_along(base, tmp_path):
     trainer = trained(out := tmp_path / "out", base, max_steps=2, **SAVING)
-    trainer._parts.checkpoints.follow_push(out / "checkpoint-1")
+    parts_of(trainer).checkpoints.follow_push(out / "checkpoint-1")
     assert run_settings(str(out)) == run_settings(str(out / "checkpoint-1")) != run_settings(str(out / "checkpoint-2"))
 
 

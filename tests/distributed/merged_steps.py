@@ -13,7 +13,7 @@ from prefpad import PrefPadCollator
 from prefpad.engine.memory.plan import Saving
 from tests.tiny import text_pairs, tiny_tokenizer
 from tests.trainers.test_subclasses import coupled_loss_of_its_own, edits_in_place, overriding
-from tests.trainers.twins import build, lora, passes_of
+from tests.trainers.twins import build, lora, parts_of, passes_of
 
 STEPS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "optim": "sgd", "learning_rate": 0.02}
 
@@ -33,7 +33,7 @@ def tiling_on_rank_0(trainer):
     class Tiling(trainer):
         def train(self):
             if hasattr(self, "_parts") and self.accelerator.is_main_process:
-                self._parts.engines.policy.saving = lambda size: Saving(tiled=True)
+                parts_of(self).engines.policy.saving = lambda size: Saving(tiled=True)
             return super().train()
 
     return Tiling

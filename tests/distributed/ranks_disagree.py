@@ -5,7 +5,7 @@ import sys
 
 from prefpad import PrefPadCollator, PrefPadError
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
-from tests.trainers.twins import build, logged, lora
+from tests.trainers.twins import build, logged, lora, parts_of
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -34,7 +34,7 @@ def main(folder):
         model.set_attn_implementation("eager")  # which goes by the mask, so only the packed pass objects
     trainer = build(folder, with_={"model": model, "peft_config": lora()}, max_steps=2, max_batch_tokens="auto")
     trainer.train()
-    tell("packed", trainer._parts.engines.packed)
+    tell("packed", parts_of(trainer).engines.packed)
 
     tell("bad id", error_of(build(folder, with_={"data_collator": spoiling}, per_device_train_batch_size=2).train))
 

@@ -29,7 +29,7 @@ from prefpad.engine.scorer import Scorer
 from prefpad.models.weights import local_part
 from tests.tiny import FAMILIES, VOCAB, text_pairs, tiny_model, tiny_tokenizer
 from tests.tiny_vision import IN_LANGUAGE_MODEL, image_pairs, tiny_processor, tiny_vlm
-from tests.trainers.twins import build, lora, peak_memory
+from tests.trainers.twins import build, lora, parts_of, peak_memory
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 LARGE = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "num_hidden_layers": 16, "vocab_size": 2048}
@@ -120,7 +120,7 @@ def train(folder, name, output, resume=None):
     if (reference := getattr(trainer, "ref_model", None)) is not None:
         facts["reference_held"] = held(reference)
         facts["reference_units"] = sum(isinstance(module, FSDPModule) for module in reference.modules())
-    facts |= {"held": held(trainer.model), "packed": trainer._parts.engines.packed, "reduced_early": any(reduced)}
+    facts |= {"held": held(trainer.model), "packed": parts_of(trainer).engines.packed, "reduced_early": any(reduced)}
     return {**facts, "deepspeed": trainer.is_deepspeed_enabled, "history": trainer.state.log_history}
 
 
@@ -209,7 +209,7 @@ def resuming_from_other_ranks(folder):
 def with_little_memory(folder):
     """Each rank's memory lets it keep another number of layers. The losses, and the numbers that it kept."""
     trainer, kept = trainer_for(folder, folder / "tight", *SCENARIOS["head"]), set()
-    runner, run = trainer._parts.engines.policy, Scorer.run_inside
+    runner, run = parts_of(trainer).engines.policy, Scorer.run_inside
 
     def noting(scorer, *args, saving, **kwargs):
         kept.update([saving.kept] if torch.is_grad_enabled() and trainer.state.global_step else [])

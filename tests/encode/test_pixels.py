@@ -10,7 +10,7 @@ from transformers.image_transforms import convert_to_rgb
 from prefpad import PrefPadCollator
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from tests.tiny_vision import picture, tiny_processor, tiny_vlm
-from tests.trainers.twins import build
+from tests.trainers.twins import build, parts_of
 
 ROW = {"prompt": "why", "chosen": "a red cat", "rejected": "a blue dog"}
 MODES = {
@@ -159,6 +159,6 @@ def test_a_trainer_shows_white_unless_it_follows_a_run_that_saw_black(tmp_path):
 
     today = shown()
     assert torch.equal(today.inputs["pixel_values"], own_pixels(tiny_processor(), white_with_a_bar())[:1])
-    trainer._parts.data.follow(EncodeSettings(revision=EARLIER_REVISION))
+    parts_of(trainer).data.follow(EncodeSettings(revision=EARLIER_REVISION))
     assert torch.equal(shown().inputs["pixel_values"], own_pixels(tiny_processor(), Image.new("RGB", (32, 24)))[:1])
     assert shown().key != today.key

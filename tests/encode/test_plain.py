@@ -11,7 +11,7 @@ from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from prefpad.trainers.mixture import converted
 from tests.data import samples
 from tests.encode.samples import GPT2, SMOL, encode, plain, real_tokenizer, spelled, turns, write_rows
-from tests.trainers.twins import build
+from tests.trainers.twins import build, parts_of
 
 QUESTION = plain("Why is the sky blue?", "Air scatters blue light.", "It mirrors the sea.")
 CONTINUED = plain("The sky is", " blue.", " green.")
@@ -138,7 +138,7 @@ def test_real_data_decides_as_a_reader_would(name, as_chat, shared_data):
 def test_a_trainer_keeps_the_decision_on_which_its_data_agrees(train, evaluation, recorded, tmp_path, tokenizer):
     for _ in ("built", "cached"):
         trainer = build(tmp_path, rows=[train], with_={"eval_dataset": Dataset.from_list([evaluation])})
-        assert trainer._parts.data.recorded.as_chat is recorded
+        assert parts_of(trainer).data.recorded.as_chat is recorded
     oracle = templated if train is QUESTION else joined
     assert stored_ids(trainer.train_dataset[0]) == oracle(train, tokenizer)
 

@@ -22,7 +22,7 @@ from prefpad.packing.tree import plan_tree
 from tests.engine.oracle import HYBRIDS, LAYOUTS, assert_equals_alone, branching_pairs, chosen_layout, one_pass
 from tests.stacks import checkpoint_activations
 from tests.tiny import tiny_model
-from tests.trainers.twins import assert_same_step, build, lora, one_step
+from tests.trainers.twins import assert_same_step, build, lora, one_step, parts_of
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_a_trainer_equals_stock_trl_and_says_what_the_model_gets(tmp_path, notic
 def test_llama_4_trains(tmp_path, family):
     trainer = build(tmp_path, family=family, max_steps=1)
     assert np.isfinite(trainer.train().training_loss)
-    assert trainer._parts.engines.policy.scorer.layout is Layout.UNFOLDED
+    assert parts_of(trainer).engines.policy.scorer.layout is Layout.UNFOLDED
 
 
 @pytest.mark.parametrize("wrapped", ["layer", "mixer", "checkpointed layer"])

@@ -22,7 +22,7 @@ from prefpad.packing.tree import plan_tree
 from tests.encode.samples import write_rows
 from tests.gpu.cases import ON_GPU, quantized, trainer_for
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
-from tests.trainers.twins import assert_same_step, build, lora, one_step
+from tests.trainers.twins import assert_same_step, build, lora, one_step, parts_of
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -132,7 +132,7 @@ def test_where_triton_cannot_launch_training_stays_packed_and_the_error_is_said_
     monkeypatch.setattr(simulated, "triton_launches", False)
     trainer = build(tmp_path, **ON_GPU)
     assert_same_step(one_step(trainer), expected)
-    assert trainer._parts.engines.packed
+    assert parts_of(trainer).engines.packed
     assert notices().count("Failed to find C compiler") == 1
 
 
@@ -142,7 +142,7 @@ def test_a_card_that_shares_the_hosts_memory_is_planned_from_it_and_offloads_not
     roomy, tight = (trainer_for(tmp_path, max_steps=1, activation_offloading=asked) for asked in (False, True))
     shared_memory(200 << 20)
     roomy.train()
-    assert roomy._parts.engines.policy.training_plan.room == pytest.approx(0.6 * (200 << 20), rel=0.02)
+    assert parts_of(roomy).engines.policy.training_plan.room == pytest.approx(0.6 * (200 << 20), rel=0.02)
     shared_memory(100 << 10)
     tight.train()
     assert "run in tiles" in notices() and "wait in host memory" not in notices()

@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from tests.gpu.cases import METHODS, ON_GPU, trainer_for
 from tests.tiny import text_pairs
-from tests.trainers.twins import build, logged, lora, passes_of
+from tests.trainers.twins import build, logged, lora, parts_of, passes_of
 
 pytestmark = pytest.mark.gpu
 
@@ -67,7 +67,7 @@ def test_inductor_compiles_the_layers_once(flash, tmp_path, monkeypatch):
     eager.train()
     compiled = build(tmp_path, with_={"peft_config": lora(), "callbacks": [Count()]}, torch_compile=True, **settings)
     compiled.train()
-    assert compiled._parts.engines.packed
+    assert parts_of(compiled).engines.packed
     assert graphs == [graphs[0]] * 4 != [0] * 4
     assert logged(compiled, "grad_norm") == pytest.approx(logged(eager, "grad_norm"), rel=0.1)
 
@@ -78,7 +78,7 @@ def test_the_checks_windows_are_long_enough_and_only_the_later_ones_reuse_the_re
     monkeypatch.setattr(steady.side, "now", lambda: next(clock))  # so that an epoch takes one second
     windows = steady.Windows(2, with_later=True)
     trainer = build(tmp_path, with_={"peft_config": lora(), "callbacks": [windows]}, num_train_epochs=99, **ON_GPU)
-    windows.engines, passes = trainer._parts.engines, passes_of(trainer)
+    windows.engines, passes = parts_of(trainer).engines, passes_of(trainer)
     trainer.train()
     assert (windows.first, windows.later) == ([1] * 3, [1] * 3)
     assert [seen.trains for seen in passes] == [False, True] * (1 + 6) + [True] * 6

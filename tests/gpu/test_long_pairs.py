@@ -9,7 +9,7 @@ from prefpad.engine.memory import free as memory
 from prefpad.engine.memory import offload
 from tests.gpu.cases import SecondStep, scaled, sizes, trainer_for
 from tests.tiny import tiny_model
-from tests.trainers.twins import assert_same_step, logged, one_step, peak_memory
+from tests.trainers.twins import assert_same_step, logged, one_step, parts_of, peak_memory
 
 pytestmark = pytest.mark.gpu
 HIDDEN = scaled(64)
@@ -49,7 +49,7 @@ def test_the_peak_is_under_23_hidden_states_a_token_at_any_depth(flash, tmp_path
     trainer = long_run(tmp_path, layers, lengths, family, with_={"callbacks": [step := SecondStep()]}, max_steps=2)
     trainer.train()
     assert step.peak <= 23 * sum(lengths) * HIDDEN * 2
-    assert 1 <= trainer._parts.engines.policy.largest_estimate / step.peak <= 1.4
+    assert 1 <= parts_of(trainer).engines.policy.largest_estimate / step.peak <= 1.4
 
 
 def states(count):
@@ -63,7 +63,7 @@ def test_a_pair_goes_on_until_it_fits_a_memory_fraction(flash, tmp_path, mocker,
     assert "host memory" not in notices()
     if not foreseen:
         mocker.patch.object(memory, "free_memory", return_value=states(100))
-    tight._parts.engines.check()
+    parts_of(tight).engines.check()
     limit_memory(states(25))
     tight.train()
     assert ("Out of memory" in notices()) != foreseen
@@ -74,17 +74,17 @@ def test_a_pair_goes_on_until_it_fits_a_memory_fraction(flash, tmp_path, mocker,
 def test_a_pair_that_cannot_fit_is_named_and_the_host_is_not_overfilled(flash, tmp_path, mocker, limit_memory):
     mocker.patch.object(memory, "free_host_memory", return_value=1.5 * offload.pinned_bytes(states(1)))
     trainer = long_run(tmp_path, 3)
-    trainer._parts.engines.check()
+    parts_of(trainer).engines.check()
     limit_memory(states(12))
     with pytest.raises(PrefPadError, match=r"row 0: out of memory on this one pair of 384 .* of 3 layers, so more RAM"):
         trainer.train()
-    assert 0 < trainer._parts.engines.policy.scorer.host.most <= 2 * offload.pinned_bytes(states(1))
+    assert 0 < parts_of(trainer).engines.policy.scorer.host.most <= 2 * offload.pinned_bytes(states(1))
 
 
 @pytest.mark.parametrize("adapter", [True, False])
 def test_the_pair_is_named_by_its_own_tokens_and_the_advice_is_new_to_the_run(flash, tmp_path, limit_memory, adapter):
     trainer = long_run(tmp_path, 2, (300, 8, 3), with_=None if adapter else {"peft_config": None})
-    trainer._parts.engines.check()
+    parts_of(trainer).engines.check()
     limit_memory(states(8))
     with pytest.raises(PrefPadError, match="pair of 311 tokens, whose longest sequence has 308") as error:
         trainer.train()

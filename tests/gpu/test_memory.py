@@ -6,7 +6,7 @@ import torch
 from prefpad.engine.memory.free import free_memory
 from tests.gpu.cases import SecondStep, adapter_for, even_pairs, quantized, scaled, sizes, trainer_for
 from tests.tiny import tiny_model
-from tests.trainers.twins import logged, passes_of, peak_memory, plan_of
+from tests.trainers.twins import logged, parts_of, passes_of, peak_memory, plan_of
 
 pytestmark = pytest.mark.gpu
 
@@ -66,7 +66,7 @@ def test_the_estimate_is_never_below_the_peak_and_at_most_a_quarter_above(
     rows, given["callbacks"] = even_pairs(4, settings.pop("length", 64)), [step := SecondStep()]
     trainer = trainer_for(tmp_path, method, rows=rows, with_=given, max_steps=2, use_spare_memory=False, **settings)
     trainer.train()
-    assert 1 <= trainer._parts.engines.policy.largest_estimate / step.peak <= 1.25
+    assert 1 <= parts_of(trainer).engines.policy.largest_estimate / step.peak <= 1.25
 
 
 def test_free_memory_follows_the_limit_and_is_unknown_on_other_accelerators(limit_memory):

@@ -6,7 +6,7 @@ from datasets import Dataset
 
 from tests.gpu.cases import METHODS, ON_GPU, adapter_for, quantized, trainer_for
 from tests.tiny import text_pairs, tiny_model
-from tests.trainers.twins import assert_same_step, build, logged, one_step, whole_run
+from tests.trainers.twins import assert_same_step, build, logged, one_step, parts_of, whole_run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parity]
 
@@ -26,7 +26,7 @@ def under_autocast(trainer):
 @pytest.mark.sweep(3)
 def test_a_mixed_precision_step_is_near_trls(flash, tmp_path, task, precision, tolerance):
     ours = trainer_for(tmp_path, task, **{precision: True})
-    assert ours._parts.engines.policy.scorer.kernels.varlen is not None
+    assert parts_of(ours).engines.policy.scorer.kernels.varlen is not None
     found = under_autocast(ours)
     assert_same_step(found, under_autocast(trainer_for(tmp_path, task, stock=True, **{precision: True})), tolerance)
 

@@ -11,7 +11,7 @@ from tests.encode.samples import write_rows
 from tests.gpu.cases import even_pairs
 from tests.gpu.test_memory import sizes
 from tests.tiny import tiny_model
-from tests.trainers.twins import peak_memory
+from tests.trainers.twins import parts_of, peak_memory
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def test_the_planned_peak_is_never_below_the_real_one_and_at_most_a_fifth_above(
 
     limit_memory(plan["usable"])
     peak = peak_memory(partial(import_module(f"prefpad.recipes.{recipe}").main, flags), "cuda")
-    parts = train.call_args.args[0]._parts
+    parts = parts_of(train.call_args.args[0])
     assert plan["fits"] and "Out of memory" not in notices()
     assert 1 <= plan["peak"] / peak <= 1.2
     assert (plan["offloaded"] > 0) == ("wait in host memory" in notices()) == (length > 64)

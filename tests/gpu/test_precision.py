@@ -11,7 +11,7 @@ from prefpad import PrefPadDPOConfig, PrefPadError
 from prefpad.models.precision import uses_tf32
 from tests.gpu.cases import adapter_for, trainer_for
 from tests.tiny import text_pairs, tiny_model
-from tests.trainers.twins import logged
+from tests.trainers.twins import logged, parts_of
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +56,7 @@ def test_evaluation_in_half_precision_works_before_training(flash, tmp_path, set
     }
     trainer = trainer_for(tmp_path, with_=given, precompute_ref_log_probs=precompute, **{setting: True})
     assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=0.02 if precompute else 1e-3)
-    assert trainer._parts.engines.packed
+    assert parts_of(trainer).engines.packed
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from accelerate import dispatch_model
 
 from tests.gpu.cases import ON_GPU
 from tests.tiny import text_pairs, tiny_model
-from tests.trainers.twins import assert_same_step, build, logged, lora, one_step
+from tests.trainers.twins import assert_same_step, build, logged, lora, one_step, parts_of
 
 pytestmark = pytest.mark.gpu
 
@@ -30,7 +30,7 @@ def test_a_model_that_is_loaded_by_name_takes_both_gpus_and_trains_as_on_one(two
         given = {"model": str(folder), "peft_config": lora(task)}
         trainer = build(tmp_path, task, with_=given, model_init_kwargs={"device_map": places}, **ON_GPU)
         trainer.train()
-        assert trainer._parts.engines.packed
+        assert parts_of(trainer).engines.packed
         assert len({weight.device for weight in trainer.model.parameters()}) == count
         losses.append(logged(trainer))
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)

@@ -12,7 +12,7 @@ from peft import get_peft_model
 from tests.tiny import text_pairs, tiny_model, uneven_pairs
 from tests.tiny_vision import tiny_vlm
 from tests.trainers import adapters
-from tests.trainers.twins import build, logged, lora, whole_run
+from tests.trainers.twins import build, logged, lora, parts_of, whole_run
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_kto_has_the_whole_base_as_reference_too(tmp_path):
 
 def test_an_adapter_that_mixes_rows_by_less_than_bf16_rounds_is_not_packed(tmp_path):
     given = {"model": tiny_model().bfloat16(), "peft_config": adapters.adapter_config("lily", tmp_path)}
-    assert not build(tmp_path, with_=given, bf16=True)._parts.engines.packed
+    assert not parts_of(build(tmp_path, with_=given, bf16=True)).engines.packed
 
 
 @pytest.mark.parametrize("family", ["idefics3", "olmo2"])

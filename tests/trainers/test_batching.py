@@ -7,7 +7,7 @@ from datasets import Dataset
 from prefpad import PrefPadDPOConfig, PrefPadError
 from prefpad.engine.memory import free as memory
 from tests.tiny import text_pairs
-from tests.trainers.twins import assert_same_step, build, logged, lora, one_step, peak_memory, plan_of
+from tests.trainers.twins import assert_same_step, build, logged, lora, one_step, parts_of, peak_memory, plan_of
 
 GROUPED = [{**row, "prompt": f"Q{index % 4}:" + " the cat sat" * 9} for index, row in enumerate(text_pairs(12))]
 
@@ -106,7 +106,7 @@ def test_an_automatic_budget_fits_the_free_memory(tmp_path, mocker):
     trainer = build(tmp_path, max_batch_tokens="auto", max_length=64, **settings)
     assert_same_step(one_step(trainer), one_step(build(tmp_path, max_length=64, **settings)))
     batch = next(iter(trainer.get_train_dataloader()))
-    assert plan_of(trainer).split < trainer._parts.steps.totals["tokens/computed"]
+    assert plan_of(trainer).split < parts_of(trainer).steps.totals["tokens/computed"]
     assert free / 4 < peak_memory(lambda: one_step(trainer, batch)) < free
 
 

@@ -9,7 +9,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from prefpad import PrefPadCollator
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
-from tests.trainers.twins import LOSSES, assert_same_step, build, logged, lora, one_step
+from tests.trainers.twins import LOSSES, assert_same_step, build, logged, lora, one_step, parts_of
 
 
 def both(folder, make=dict, ours=None, **settings):
@@ -21,7 +21,7 @@ def both(folder, make=dict, ours=None, **settings):
 
 @pytest.mark.parametrize("loss_type", LOSSES)
 def test_every_loss(tmp_path, loss_type):
-    assert both(tmp_path, loss_type=[loss_type], label_smoothing=0.1)._parts.engines.packed
+    assert parts_of(both(tmp_path, loss_type=[loss_type], label_smoothing=0.1)).engines.packed
 
 
 @pytest.mark.parametrize(
@@ -40,14 +40,14 @@ def test_every_loss(tmp_path, loss_type):
 )
 @pytest.mark.parametrize("adapted", [False, True], ids=["full", "lora"])
 def test_every_setting(tmp_path, settings, adapted):
-    assert both(tmp_path, lambda: {"peft_config": lora()} if adapted else {}, **settings)._parts.engines.packed
+    assert parts_of(both(tmp_path, lambda: {"peft_config": lora()} if adapted else {}, **settings)).engines.packed
 
 
 @pytest.mark.parametrize(
     ("family", "packed"), [("gpt2", True), ("gemma2", True), ("mixtral", True), ("gpt_neo", False)]
 )
 def test_other_families(tmp_path, family, packed, notices):
-    assert both(tmp_path, family=family)._parts.engines.packed == packed
+    assert parts_of(both(tmp_path, family=family)).engines.packed == packed
     assert ("Batches are padded for the model: its attention does not go through" in notices()) != packed
 
 
@@ -57,8 +57,8 @@ def test_the_moe_auxiliary_loss_is_trls_when_padded_too(tmp_path):
 
 
 def test_packing_can_be_turned_off(tmp_path):
-    assert not both(tmp_path, ours={"packing": False})._parts.engines.packed
-    assert not build(tmp_path, with_={"packing": False})._parts.engines.packed
+    assert not parts_of(both(tmp_path, ours={"packing": False})).engines.packed
+    assert not parts_of(build(tmp_path, with_={"packing": False})).engines.packed
 
 
 def test_an_adapter_trained_before_is_its_own_reference(tmp_path):
@@ -84,14 +84,14 @@ def test_a_given_collator_is_used_and_still_packed(tmp_path, collator):
     trainer = build(tmp_path, with_={"data_collator": collator})
     assert_same_step(one_step(trainer), one_step(build(tmp_path, stock=True)))
     assert trainer.data_collator is collator
-    assert trainer._parts.steps.totals["tokens/computed"] < trainer._parts.steps.totals["tokens/padded"]
+    assert parts_of(trainer).steps.totals["tokens/computed"] < parts_of(trainer).steps.totals["tokens/padded"]
 
 
 def test_a_batch_made_by_trl_is_packed_too(tmp_path):
     stock, trainer = build(tmp_path, stock=True), build(tmp_path)
     batch = next(iter(stock.get_train_dataloader()))
     assert_same_step(one_step(trainer, batch), one_step(stock, batch))
-    assert trainer._parts.steps.totals["tokens/computed"] < batch["attention_mask"].sum()
+    assert parts_of(trainer).steps.totals["tokens/computed"] < batch["attention_mask"].sum()
 
 
 def test_a_whole_run_with_accumulation_and_evaluation_logs_the_same(tmp_path):

@@ -35,6 +35,7 @@ from tests.trainers.twins import (
     logged,
     lora,
     one_step,
+    parts_of,
     passes_of,
     peak_memory,
 )
@@ -299,7 +300,7 @@ def test_the_memory_plan_counts_the_tower(tmp_path, monkeypatch, trained):
     gradients = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     batch = next(iter(trainer.get_train_dataloader()))
     peak = peak_memory(lambda: one_step(trainer, batch)) - gradients
-    assert peak <= trainer._parts.engines.policy.largest_estimate <= 2.5 * peak
+    assert peak <= parts_of(trainer).engines.policy.largest_estimate <= 2.5 * peak
 
 
 def test_the_recipe_trains_on_the_drawn_sample_and_saves_the_processor_as_it_was_set(tmp_path, monkeypatch):

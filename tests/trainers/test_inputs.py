@@ -16,7 +16,7 @@ from prefpad.encode.settings import EncodeSettings
 from prefpad.models.loading import loading
 from prefpad.stack import release
 from tests.tiny import logp_alone, text_pairs, tiny_model, tiny_tokenizer
-from tests.trainers.twins import QUIET, assert_same_gradients, assert_same_step, build, logged, lora, one_step
+from tests.trainers.twins import QUIET, assert_same_gradients, assert_same_step, build, logged, lora, one_step, parts_of
 
 
 @pytest.fixture
@@ -168,9 +168,8 @@ def test_hub_kernels_that_are_out_of_reach_are_not_blamed_on_the_models_name(moc
 def test_a_plain_trl_config_is_packed(tmp_path, saved_model, pairs_file):
     from trl import DPOConfig
 
-    assert PrefPadDPOTrainer(
-        saved_model, args=DPOConfig(str(tmp_path), **QUIET), train_dataset=pairs_file
-    )._parts.engines.packed
+    trainer = PrefPadDPOTrainer(saved_model, args=DPOConfig(str(tmp_path), **QUIET), train_dataset=pairs_file)
+    assert parts_of(trainer).engines.packed
 
 
 @pytest.mark.skipif(release("trl") < (1, 20), reason="an older TRL rounds the adapter to bf16")

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from prefpad.engine import reference
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
-from tests.trainers.twins import assert_same_step, build, logged, lora, one_step, passes_of, whole_run
+from tests.trainers.twins import assert_same_step, build, logged, lora, one_step, parts_of, passes_of, whole_run
 
 EVALUATED = {"eval_strategy": "epoch", "num_train_epochs": 3}
 
@@ -108,7 +108,7 @@ def test_a_snapshot_of_a_trained_model_runs_on_its_own_weights(tmp_path, first, 
         torch.testing.assert_close(snapshot(ids).logits, plain(ids).logits, rtol=0, atol=0.2 if bf16 else 1e-5)
     trainer.accelerator.state._reset_state(reset_partial_state=True)  # it remembers the precision
     ours = build(tmp_path, with_={"model": trainer.model, "ref_model": snapshot})
-    assert ours._parts.engines.packed
+    assert parts_of(ours).engines.packed
     assert_same_step(one_step(ours), one_step(build(tmp_path, stock=True, with_={"model": live, "ref_model": plain})))
 
 

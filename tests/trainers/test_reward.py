@@ -7,7 +7,7 @@ from trl.trainer.reward_trainer import DataCollatorForPreference
 
 from prefpad import PrefPadCollator, PrefPadError
 from tests.tiny import reward_alone, text_pairs, tiny_model, tiny_tokenizer
-from tests.trainers.twins import assert_same_step, build, lora, one_step
+from tests.trainers.twins import assert_same_step, build, lora, one_step, parts_of
 
 SCORED = [{**row, "score_chosen": 2.0 + index, "score_rejected": 1.5} for index, row in enumerate(text_pairs(6))]
 WITH_MARGINS = [{**row, "margin": 0.5 + index} for index, row in enumerate(text_pairs(6))]
@@ -37,7 +37,7 @@ def test_loss_gradients_and_metrics_equal_trls(tmp_path, family, adapted):
         for stock in (False, True)
     )
     assert_same_step(one_step(ours), one_step(theirs))
-    assert ours._parts.engines.packed == (family != "gpt_neo")
+    assert parts_of(ours).engines.packed == (family != "gpt_neo")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from prefpad.engine.memory import free as memory
 from prefpad.engine.memory.tiles import TILES, tileable
 from prefpad.engine.structure import text_layers
 from tests.tiny import text_pairs
-from tests.trainers.twins import assert_same_step, build, one_step
+from tests.trainers.twins import assert_same_step, build, one_step, parts_of
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_tiles_keep_trls_loss_and_gradient(tmp_path, mocker, notices, family, se
 
 def test_the_reference_of_a_long_pair_runs_in_tiles_too(tmp_path, mocker):
     trainer, lengths = build(tmp_path, rows=text_pairs(1)), []
-    trainer._parts.engines.check()
+    parts_of(trainer).engines.check()
     trainer.ref_model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda _, args: lengths.append(args[0]))
     mocker.patch.object(memory, "free_memory", return_value=1)
     one_step(trainer)

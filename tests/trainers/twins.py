@@ -93,8 +93,13 @@ def logged(trainer, key="loss"):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
 
 
+def parts_of(trainer):
+    """The one place at which the tests reach inside a trainer."""
+    return trainer._parts
+
+
 def plan_of(trainer):
-    return trainer._parts.engines.policy.training_plan
+    return parts_of(trainer).engines.policy.training_plan
 
 
 def peak_memory(run, device="cpu"):
