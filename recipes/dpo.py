@@ -1,6 +1,6 @@
 """accelerate launch recipes/dpo.py [TRL's flags] [--config FILE.yaml]
 
-The recipe is prefpad/recipes/dpo.py, so that it ships in the package. Copy that file to make your own.
+The recipe is a row of the table in prefpad/recipes/run.py. For your own, change that row with `dataclasses.replace`.
 """
 
 from prefpad.recipes.dpo import main

@@ -18,6 +18,7 @@ from transformers import (
 )
 from trl import GRPOConfig, GRPOTrainer
 
+import prefpad.recipes.run
 from prefpad.recipes import dpo, kto, reward
 from tests.encode.samples import write_rows
 from tests.stacks import in_this_stack
@@ -53,7 +54,7 @@ def run_recipe(saved, tmp_path, mocker):
         words = ["--model_name_or_path", folder, "--dataset_name", write_rows(tmp_path / "rows.jsonl", rows)]
         words += ["--output_dir", tmp_path / "out", "--max_steps", 2, "--learning_rate", 0.01, "--bf16", False]
         words += ["--validation_pairs", 0, "--save_strategy", "no", "--packing", False, "--use_cpu", True, *flags]
-        spy = mocker.spy(recipe, "train_and_save")
+        spy = mocker.spy(prefpad.recipes.run, "train_and_save")
         recipe.main(list(map(str, words)))
         return spy.call_args.args[0]
 

@@ -26,8 +26,9 @@ from prefpad.data.prompts import row_example
 from prefpad.data.recognition import header_fit, layout_of
 from prefpad.data.records import MalformedError, Origin, Row, Text, TextExample, UnusableError
 from prefpad.data.repeats import Identity, Repeats
+from prefpad.data.score_records import AGAIN, read_score_records
 from prefpad.data.source import HELD_OUT, is_held_out
-from prefpad.data.values import Cell, number, quoted
+from prefpad.data.values import quoted
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.forms import message_text
 from prefpad.encode.encoder import Encoder
@@ -43,7 +44,6 @@ KINDS = DUPLICATES, CONTRADICTIONS, TIES, REVERSED, OVERLONG = (
     "reversed",
     "overlong",
 )
-_AGAIN = "Give a file that `prefpad score -o` wrote for this data."
 
 
 @dataclass(frozen=True)
@@ -214,21 +214,22 @@ class LowMargins:
     """The margins from `prefpad score`, matched by `hash`, which survives converting, or else by file and line."""
 
     def __init__(self, path: Path, least: float) -> None:
-        self.path, self.least = path, least
+        self.path = path
+        self.least = least
         self._found = self._missing = 0
-        keys, margins, places = array("Q"), array("d"), _Places()
+        self._places = _Places()
         self._by_hash: bool | None = None
-        for row in open_source(path).rows():
-            self._by_hash = "hash" in row.values if self._by_hash is None else self._by_hash
-            margins.append(_margin(row))
-            try:
-                keys.append(int(row.values["hash"], 16) if self._by_hash else places.key(_origin(row)))
-            except (KeyError, ValueError, TypeError, OverflowError):
-                raise PrefPadError(f"{row.origin}: this record does not say which pair it is for. {_AGAIN}") from None
+        keys = array("Q")
+        margins = array("d")
+        for record in read_score_records(open_source(path)):
+            self._by_hash = "hash" in record.values if self._by_hash is None else self._by_hash
+            keys.append(record.content("hash") if self._by_hash else self._places.key(record.place()))
+            margins.append(record.margin)
         if not keys:
-            raise PrefPadError(f"{path} holds no scores. {_AGAIN}")
+            raise PrefPadError(f"{path} holds no scores. {AGAIN}")
         self._keys, first = np.unique(keys, return_index=True)
-        self._margins, self._places = np.asarray(margins)[first], _Places()
+        self._margins = np.asarray(margins)[first]
+        self._places = _Places()
 
     def __call__(self, candidate: Candidate) -> str | None:
         origin = candidate.example.origin
@@ -242,7 +243,7 @@ class LowMargins:
 
     def conclude(self) -> None:
         if not self._found:
-            raise PrefPadError(f"{self.path} has a score for none of this data. {_AGAIN}")
+            raise PrefPadError(f"{self.path} has a score for none of this data. {AGAIN}")
         if self._missing:
             total = self._missing + self._found
             warn(f"{self.path} has no score for {self._missing:,} of the {total:,}, so no margin drops those.")
@@ -259,22 +260,6 @@ class _Places:
         self._last, self._earlier = origin, self._earlier + 1 if origin == self._last else 0
         place = os.path.abspath(origin.source), origin.unit, origin.number, self._earlier
         return xxh3_64_intdigest(ascii(place).encode())
-
-
-def _origin(row: Row) -> Origin:
-    unit = "line" if "line" in row.values else "row"
-    return Origin(row.values["source"], int(row.values[unit]), unit)
-
-
-def _margin(row: Row) -> float:
-    try:
-        margin = number(Cell("margin", row.values.get("margin")))
-    except MalformedError as error:
-        raise PrefPadError(f"{row.origin}: {error}") from None
-    if margin is None:
-        hint = "Unpaired data gets one only with a reference or an adapter." if "label" in row.values else _AGAIN
-        raise PrefPadError(f'{row.origin}: there is no "margin". {hint}')
-    return margin
 
 
 def tokenized(

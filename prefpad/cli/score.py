@@ -84,8 +84,7 @@ def score(
     from prefpad.models.placement import Placement
     from prefpad.models.reference import check_reference, recorded_reference
     from prefpad.progress import tracked
-    from prefpad.report import score_sections
-    from prefpad.report.score_page import scores_as_html
+    from prefpad.report import score_page
     from prefpad.report.scoreboard import Scoreboard
     from prefpad.report.scores import check_column, score_pairs
     from prefpad.report.terminal import print_sections
@@ -172,14 +171,14 @@ def score(
     if hidden:
         say(f"Each {board.noun}'s record is left off the screen. To keep them, add -o scores.jsonl.")
     summary = sys.stderr if output is None else sys.stdout
-    print(score_sections.headline(board), file=summary)
+    print(score_page.headline(board), file=summary)
     if board.first_columns >= _REWARDBENCH_COLUMNS:
-        print(score_sections.against_rewardbench(settings, encoder.decisions), file=summary)
-    tables = [*([] if by is None else [score_sections.subsets(board, by)]), score_sections.length_bias(board)]
+        print(score_page.against_rewardbench(settings, encoder.decisions), file=summary)
+    tables = [*([] if by is None else [score_page.subsets(board, by)]), score_page.length_bias(board)]
     print_sections([table for table in tables if table.rows or table.notes], summary)
     if html is not None:
         with new_file(html) as temporary:
-            page = scores_as_html(board, data.name, adapter or model, by, tokenizer.decode)
+            page = score_page.scores_as_html(board, data.name, adapter or model, by, tokenizer.decode)
             temporary.write_text(page, encoding="utf-8")
         say(f"Wrote {html}.")
 

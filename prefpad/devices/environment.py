@@ -7,10 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal, SupportsIndex
 
 from prefpad.devices import nccl
-from prefpad.devices.nvml import read_topology
-from prefpad.devices.request import parse_request
-from prefpad.devices.topology import Topology
-from prefpad.devices.visible import CUDA, HIP, find_visible, select
+from prefpad.devices.topology import Topology, read_topology
+from prefpad.devices.visible import CUDA, HIP, find_visible, parse_request, select
 from prefpad.errors import PrefPadError
 from prefpad.notices import warn
 

@@ -4,8 +4,7 @@ import shutil
 from collections.abc import Mapping
 
 from prefpad.devices import nccl
-from prefpad.devices.nvml import read_topology
-from prefpad.devices.topology import Topology, gpu_names, link
+from prefpad.devices.topology import Topology, gpu_names, link, read_topology
 from prefpad.devices.visible import find_visible, locate
 from prefpad.notices import printable, warn
 

@@ -3,9 +3,17 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from itertools import combinations
+from pathlib import Path
+from typing import Any, Literal
+
+import pynvml
 
 from prefpad.errors import PrefPadError
+from prefpad.notices import say, warn
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_P2P_READ = 0  # pynvml's own constant for this is the tuple (0,), which its C call rejects.
 
 Groups = bool | Sequence[Collection[int]]
 Link = Literal["NVLink", "PCIe", "host"]
@@ -81,3 +89,63 @@ def _is_groups(value: object, count: int) -> bool:
 
 def _bad_field(topology: Topology, field: str, expected: str) -> PrefPadError:
     return PrefPadError(f"Topology: {field} is {getattr(topology, field)!r}; expected {expected}.")
+
+
+def read_topology() -> Topology | None:
+    """This machine's NVIDIA GPUs, or None, with a notice, where NVML cannot tell. It does not initialise CUDA."""
+    unchecked = "so devices and links are not checked against the hardware"
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        say(f"No working NVIDIA driver was found ({error}), {unchecked}.")
+        return None
+    try:
+        gpus = _permitted_gpus()
+        return Topology(
+            [pynvml.nvmlDeviceGetName(gpu) for gpu in gpus],
+            nvlink=_peers(gpus, pynvml.NVML_P2P_CAPS_INDEX_NVLINK, "NVLink"),
+            pcie_p2p=_peers(gpus, _P2P_READ, "peer-to-peer"),
+            iommu=any(_behind_iommu(gpu) for gpu in gpus),
+            driver=pynvml.nvmlSystemGetDriverVersion(),
+            uuids=[pynvml.nvmlDeviceGetUUID(gpu) for gpu in gpus],
+        )
+    except pynvml.NVMLError as error:
+        warn(f"NVML could not describe the GPUs ({error}), {unchecked}. See what `nvidia-smi` shows.")
+        return None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _permitted_gpus() -> list[Any]:
+    """NVML also counts the GPUs that this process may not open. CUDA does not, so they are left out."""
+    gpus = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            gpus.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError_NoPermission:
+            say(f"NVML denies permission for its GPU {index}, so the others are numbered without it.")
+    return gpus
+
+
+def _peers(gpus: list[Any], capability: int, label: str) -> list[tuple[int, int]]:
+    pairs = []
+    failures = []
+    for first, second in combinations(range(len(gpus)), 2):
+        try:
+            if pynvml.nvmlDeviceGetP2PStatus(gpus[first], gpus[second], capability) == pynvml.NVML_P2P_STATUS_OK:
+                pairs.append((first, second))
+        except pynvml.NVMLError as error:
+            failures.append(error)
+    if failures:
+        say(f"NVML gave no {label} status for some GPUs ({failures[0]}); they count as having no such link.")
+    return pairs
+
+
+def _behind_iommu(gpu: Any) -> bool:
+    """Whether Linux translates this GPU's DMA addresses. A pass-through IOMMU has the type "identity"."""
+    try:
+        # NVML writes the PCI domain with eight digits and in capitals; sysfs does neither.
+        domain, rest = pynvml.nvmlDeviceGetPciInfo(gpu).busId.lower().split(":", 1)
+        return (PCI_DEVICES / f"{int(domain, 16):04x}:{rest}/iommu_group/type").read_text().startswith("DMA")
+    except (pynvml.NVMLError, OSError):
+        return False

@@ -1,11 +1,14 @@
-"""Which GPUs an environment leaves visible, and the variables that narrow them.
+"""Which GPUs an environment leaves visible, and which of those a request names.
 
 `CUDA_DEVICE_ORDER` is read but never set: setting it would change what the inherited indices mean.
 """
 
+import operator
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 from prefpad.devices.topology import Topology, gpu_names
 from prefpad.errors import PrefPadError
@@ -13,6 +16,7 @@ from prefpad.errors import PrefPadError
 CUDA = "CUDA_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
 ROCR = "ROCR_VISIBLE_DEVICES"
+_CPU = -1
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Visible:
     entries: list[str] | None  # The name of each logical device; None if nothing restricts or counts them.
     source: str  # Where the list came from, as a clause for messages.
     rocm: bool
-    notes: list[str] = field(default_factory=list)  # What was ignored on the way.
+    notes: list[str]  # What was ignored on the way.
 
 
 def parse_list(value: str, *, mixed: bool = False) -> tuple[list[str], str | None]:
@@ -145,3 +149,45 @@ def locate(entries: list[str], env: Mapping[str, str], topology: Topology) -> tu
             return [], f"{entry!r} is not one of the topology's whole GPUs"
         gpus.append(gpu)
     return gpus, None
+
+
+def parse_request(devices: object) -> list[int]:
+    """The GPUs asked for, in order; none for the CPU.
+
+    >>> parse_request("0, cuda:2,1"), parse_request([1, "cuda:0"]), parse_request("cpu")
+    ([0, 2, 1], [1, 0], [])
+    """
+    indices = [_index(device) for device in _split(devices)]
+    if not indices:
+        raise PrefPadError('No device was asked for. Name at least one, or "cpu" to hide every GPU.')
+    if set(indices) == {_CPU}:
+        return []
+    if _CPU in indices:
+        raise PrefPadError(f'The devices {devices!r} mix the CPU with GPUs. Ask for GPUs only, or for "cpu" alone.')
+    for position, index in enumerate(indices):
+        if index in indices[:position]:
+            raise PrefPadError(f"Device {index} is repeated in {devices!r}. Name each device once.")
+    return indices
+
+
+def _split(devices: Any) -> list[object]:
+    if isinstance(devices, str):
+        return list(devices.split(",")) if devices.strip() else []
+    if isinstance(devices, Set | Mapping | bytes):
+        raise PrefPadError(f"The devices {devices!r} are a {type(devices).__name__}; pass a list, as order matters.")
+    if isinstance(devices, Iterable) and getattr(devices, "ndim", 1) != 0:
+        return list(devices)
+    return [devices]
+
+
+def _index(device: Any) -> int:
+    text = str(device).strip()  # A torch.device prints as "cuda:1" or "cpu".
+    if not isinstance(device, bool):
+        with suppress(TypeError):
+            text = str(operator.index(device))
+    if re.fullmatch("-1|cpu(:0)?", text):
+        return _CPU
+    if match := re.fullmatch("(?:cuda:)?([0-9]{1,9})", text):
+        return int(match[1])
+    forms = 'an index such as 0, "cuda:0", a torch.device, or "cpu"'
+    raise PrefPadError(f"{device!r} does not name a device; expected {forms}.")

@@ -29,7 +29,7 @@ from prefpad.models.processors import tokenizer_and_processor
 from prefpad.notices import repeating, say, warn
 from prefpad.packing.sequences import Sequences, TokenSequence
 from prefpad.planning.cards import CARDS
-from prefpad.recipes import dpo, kto, reward
+from prefpad.recipes.run import RECIPES
 from prefpad.trainers import config
 from prefpad.trainers.arguments import names_given
 from prefpad.trainers.batches import Columns, sequences_of
@@ -37,7 +37,6 @@ from prefpad.trainers.data import Encoded, TrainerData, column, data_seed
 from prefpad.trainers.kto_rows import as_kto_rows
 from prefpad.trainers.reward import as_reward_rows
 
-RECIPES = {"dpo": dpo.settings, "kto": kto.settings, "reward": reward.settings}
 SAMPLE_ROWS = 1024
 
 
@@ -48,7 +47,7 @@ class Run:
         self.task, self.flags = task or _task_of(given), list(flags)
         chosen = given.get("bf16") is not None or str(given.get("fp16")).lower() in ("true", "t", "yes", "y", "1")
         precision = [] if chosen else ["--bf16", str(CARDS[card].bf16)]  # the default on that GPU
-        self.recipe = RECIPES[self.task]([*flags, *precision, "--use_cpu", "--tf32", "false"])
+        self.recipe = RECIPES[self.task].settings([*flags, *precision, "--use_cpu", "--tf32", "false"])
         self.args, self.given = self.recipe.config, self.recipe.model_arguments()
         if self.args.bf16 and not CARDS[card].bf16:
             raise PrefPadError(

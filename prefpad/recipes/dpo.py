@@ -9,39 +9,9 @@ It takes the flags of `trl dpo`. With none, it trains a LoRA on a bundled sample
 question is preferred to one that dodges it. Held-out reward accuracy should end at 90% or more.
 """
 
-from collections.abc import Sequence
+from prefpad.recipes.run import RECIPES
 
-from prefpad import PrefPadDPOConfig, PrefPadDPOTrainer
-from prefpad.errors import exit_on_error
-from prefpad.recipes.run import DEMO, small_lora, train_and_save
-from prefpad.trainers.arguments import Recipe
-
-
-def settings(argv: Sequence[str] | None) -> Recipe:
-    return Recipe.parse(
-        PrefPadDPOConfig,
-        argv,
-        defaults={"output_dir": "outputs/dpo", "validation_pairs": 64},
-        without_model={**small_lora(), "learning_rate": 2e-4},
-        without_data=DEMO,
-        about=__doc__,
-    )
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    with exit_on_error():
-        recipe = settings(argv)
-        train_dataset, eval_dataset = recipe.datasets()
-        trainer = PrefPadDPOTrainer(
-            args=recipe.config, train_dataset=train_dataset, eval_dataset=eval_dataset, **recipe.model_arguments()
-        )
-        train_and_save(
-            trainer,
-            recipe.data.dataset_name,
-            accuracy_key="rewards/accuracies",
-            sample_prompts=recipe.data.sample_prompts,
-        )
-
+main = RECIPES["dpo"].main
 
 if __name__ == "__main__":
     main()

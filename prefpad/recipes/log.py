@@ -1,16 +1,21 @@
-"""What a recipe prints as it trains: one short line for each logging step. Trackers still get every metric."""
+"""What a recipe prints: a short line for each logging step, a summary, and answers. Trackers still get every metric."""
 
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 from tqdm.auto import tqdm
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments
 
+from prefpad.encode.settings import position_limit
 from prefpad.models.pieces import piece_of
-from prefpad.notices import say, warn
+from prefpad.models.stopping import end_tokens
+from prefpad.notices import printable, say, warn
 from prefpad.trainers.base import PrefPadTrainer
 
 Entry = Mapping[str, Any]
@@ -25,9 +30,13 @@ _SHOWN = (
     ("grad norm", "grad_norm", ".3g"),
     ("lr", "learning_rate", ".1e"),
 )
-_SPANS, _LEAST_IN_A_SPAN = 4, 2
+_SPANS = 4
+_LEAST_IN_A_SPAN = 2
 _LEAST_FALL = 0.1  # of the chosen replies' log-prob
 _LEAST_STANDARD_ERRORS = 3
+_NEW_TOKENS = 96
+_ROWS_SEARCHED = 1000
+_PROMPT_CHARACTERS = 600
 
 
 def use_short_log(trainer: PrefPadTrainer) -> None:
@@ -45,10 +54,10 @@ def restored_step(args: TrainingArguments, state: TrainerState) -> int | None:
     return state.best_global_step if args.load_best_model_at_end and state.best_model_checkpoint else None
 
 
-def accuracy_text(entry: Entry, key: str) -> str:
+def _figure(entry: Entry, key: str, form: str) -> str:
     """Until the first update, policy and reference tie on every pair. TRL counts that as an accuracy of 0."""
     tied = key.endswith("accuracies") and entry[key] == 0 == entry.get(key.replace("accuracies", "margins"))
-    return "tied" if tied else f"{entry[key]:.0%}"
+    return "tied" if tied else format(entry[key], form)
 
 
 def line(entry: Entry, step: int, steps: int, per_token: bool = False) -> str | None:
@@ -61,11 +70,38 @@ def line(entry: Entry, step: int, steps: int, per_token: bool = False) -> str | 
         return None
     unit = "/token" if per_token else "/reply"
     figures = [
-        f"{name.format(unit)} {accuracy_text(entry, key) if name == 'accuracy' else format(entry[key], form)}"
-        for name, key, form in ((name, prefix + key, form) for name, key, form in _SHOWN)
-        if entry.get(key) is not None
+        f"{name.format(unit)} {_figure(entry, prefix + key, form)}"
+        for name, key, form in _SHOWN
+        if entry.get(prefix + key) is not None
     ]
     return "  ".join([f"step {step:{len(str(steps))}}/{steps}", *(["held out:"] if prefix else []), *figures])
+
+
+def summary(history: list[dict[str, float]], accuracy_key: str | None, output_dir: str) -> str:
+    def course(key: str, form: str) -> str:
+        values = [_figure(entry, key, form) for entry in history if key in entry]
+        return " -> ".join(values if len(values) <= 5 else [values[0], "...", values[-1]])
+
+    end = max(index for index, entry in enumerate(history) if "train_runtime" in entry)
+    start = max((index for index, entry in enumerate(history[:end]) if "train_runtime" in entry), default=0)
+    last = history[end]
+    seconds = last["train_runtime"] - sum(entry.get("eval_runtime", 0) for entry in history[start:end])
+    lines = {
+        "training loss": course("loss", ".3f") or f"{last['train_loss']:.3f}",
+        "held-out loss": course("eval_loss", ".3f"),
+        "held-out reward accuracy": course(f"eval_{accuracy_key}", ".0%"),
+    }
+    if accuracy_key is None:  # unpaired replies have nothing to be ranked against
+        lines["held-out desirable reward"] = course("eval_rewards/chosen", ".2f")
+        lines["held-out undesirable reward"] = course("eval_rewards/rejected", ".2f")
+    if last.get(unit := "examples" if "examples" in last else "pairs"):
+        computed = last["tokens/computed"]
+        padded = last["tokens/padded"]
+        lines[f"{unit} a second"] = f"{last[unit] / seconds:.2f}" if seconds > 0 else ""
+        lines["compute saved"] = f"{1 - computed / padded:.0%} ({computed:,} tokens for {padded:,} padded slots)"
+    lines["saved to"] = output_dir
+    width = max(map(len, lines)) + 1
+    return "\n".join(["", *(f"{name:>{width}}  {value}" for name, value in lines.items() if value)])
 
 
 def steady_fall(history: Sequence[Entry], beta: float) -> float | None:
@@ -78,7 +114,8 @@ def steady_fall(history: Sequence[Entry], beta: float) -> float | None:
         return None
     drift, logps = (np.array([entry[key] for entry in entries]) for key in ("rewards/chosen", "logps/chosen"))
     means = np.array([span.mean() for span in np.array_split(drift / beta, _SPANS)])
-    fall, error = means[0] - means[-1], np.diff(drift / beta).std() / np.sqrt(len(entries) // _SPANS)
+    fall = means[0] - means[-1]
+    error = np.diff(drift / beta).std() / np.sqrt(len(entries) // _SPANS)
     least = max(_LEAST_FALL * abs(logps[: len(entries) // _SPANS].mean()), _LEAST_STANDARD_ERRORS * error)
     return float(fall) if (np.diff(means) < 0).all() and fall > least else None
 
@@ -90,7 +127,8 @@ class _Bar(ProgressCallback):
 
 class _Lines(TrainerCallback):
     def __init__(self, per_token: bool) -> None:
-        self.per_token, self.warned = per_token, False
+        self.per_token = per_token
+        self.warned = False
         self.best_step: int | None = None  # once the model has gone back to that checkpoint
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: Any) -> None:
@@ -110,6 +148,67 @@ class _Lines(TrainerCallback):
                     "if the rejected ones fall faster, but the model may get worse at both. Lower --learning_rate, or "
                     "add a likelihood term: --loss_type sigmoid sft for DPO, or --cpo_alpha for SimPO."
                 )
+
+
+class Answers(TrainerCallback):
+    """Answers a few held-out prompts before and after training. Greedy decoding leaves the run as it would be."""
+
+    def __init__(self, trainer: Trainer, count: int) -> None:
+        self.trainer = trainer
+        self.tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        self.prompts: list[tuple[int, ...]] = []
+        self.before: list[str] = []
+        if not trainer.model.can_generate():
+            warn("--sample_prompts is ignored, because a reward model writes no text.")
+        elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            warn("--sample_prompts is ignored for a sharded model. Generate from the saved one instead.")
+        else:
+            rows = islice(trainer.eval_dataset or (), _ROWS_SEARCHED)
+            texts = (row for row in rows if row.get("prompt_ids") and not row.get("prompt_images"))
+            distinct = dict.fromkeys(tuple(row["prompt_ids"]) for row in texts)
+            self.prompts = list(distinct)[:count]
+            if len(self.prompts) < count:
+                warn(f"--sample_prompts asks for {count} held-out text prompts, and {len(self.prompts)} were found.")
+
+    def on_train_begin(self, args: object, state: TrainerState, *others: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            self.before = self._answers()
+
+    def compared(self) -> str:
+        """Every line of the texts is indented, so that none can pass for a heading."""
+        blocks = []
+        for prompt, before, after in zip(self.prompts, self.before, self._answers(), strict=True):
+            asked = self.tokenizer.decode(prompt, skip_special_tokens=True).strip()
+            asked = asked if len(asked) <= _PROMPT_CHARACTERS else f"…{asked[-_PROMPT_CHARACTERS:]}"
+            parts = {"Prompt": asked, "Before": before, "After": after}
+            shown = {name: textwrap.indent(printable(text), " " * 8).lstrip() for name, text in parts.items()}
+            blocks.append("".join(f"\n{name:8}{text}" for name, text in shown.items()))
+        return "\n".join(blocks)
+
+    def _answers(self) -> list[str]:
+        model = self.trainer.model
+        training = model.training
+        seq2seq = model.config.is_encoder_decoder
+        ends = end_tokens(model, self.tokenizer)
+        found = []
+        model.eval()
+        for prompt in self.prompts:
+            ids = torch.tensor([prompt], device=model.device)
+            room = _NEW_TOKENS if seq2seq else (position_limit(model.config) or 1 << 30) - len(prompt)
+            with self.trainer.accelerator.autocast():  # a trained head may be fp32 in a model of half precision
+                written = model.generate(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=min(_NEW_TOKENS, room),
+                    do_sample=False,
+                    use_cache=True,
+                    eos_token_id=ends,
+                    pad_token_id=self.tokenizer.pad_token_id,
+                )[0, 1 if seq2seq else len(prompt) :].tolist()
+            text = self.tokenizer.decode(written, skip_special_tokens=True).strip()
+            found.append(text if written[-1] in ends else f"{text}…")
+        model.train(training)
+        return found
 
 
 def _count_parameters(model: nn.Module) -> tuple[int, int]:

@@ -1,19 +1,29 @@
-"""What every recipe does with a trainer: train, evaluate, save, and sum up."""
+"""The table of recipes, and what each does with its trainer: train, evaluate, save, and sum up."""
 
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
 from prefpad import ranks
+from prefpad.atomic import atomic_path
 from prefpad.encode.settings import require_int
+from prefpad.errors import PrefPadError, exit_on_error
 from prefpad.guard import check_folder
 from prefpad.models.stopping import warn_if_endless
-from prefpad.notices import printable
-from prefpad.recipes.answers import Answers
+from prefpad.notices import printable, say
 from prefpad.recipes.earlier import check_earlier_run, keeping_earlier_run
-from prefpad.recipes.job import train_until_stopped
-from prefpad.recipes.log import accuracy_text, restored_step, use_short_log
-from prefpad.trainers.config import has_fast_bf16
+from prefpad.recipes.log import Answers, restored_step, summary, use_short_log
+from prefpad.trainers.arguments import Recipe
+from prefpad.trainers.config import PrefPadDPOConfig, PrefPadKTOConfig, PrefPadRewardConfig, has_fast_bf16
+from prefpad.trainers.dpo import PrefPadDPOTrainer
+from prefpad.trainers.kto import PrefPadKTOTrainer
+from prefpad.trainers.reward import PrefPadRewardTrainer
 from prefpad.trainers.run_folder import holding_output
 
 # The settings of a run that names no data.
@@ -36,6 +46,46 @@ def small_lora() -> dict[str, Any]:
         "use_peft": True,
         "dtype": "bfloat16" if has_fast_bf16() else "float32",
     }
+
+
+@dataclass(frozen=True)
+class RecipeKind:
+    """`name` is also that of its module, whose docstring opens its `--help`."""
+
+    name: str
+    config_class: type
+    trainer_class: type
+    accuracy_key: str | None  # in the trainer's log. Unpaired replies have nothing to be ranked against
+    demo_rate: float  # the learning rate of a run that names no model
+    demo: dict[str, Any] = field(default_factory=dict)  # where a run that names no data departs from `DEMO`
+
+    def settings(self, argv: Sequence[str] | None) -> Recipe:
+        return Recipe.parse(
+            self.config_class,
+            argv,
+            defaults={"output_dir": f"outputs/{self.name}", "validation_pairs": 64},
+            without_model={**small_lora(), "learning_rate": self.demo_rate},
+            without_data=DEMO | self.demo,
+            about=import_module(f"prefpad.recipes.{self.name}").__doc__,
+        )
+
+    def main(self, argv: Sequence[str] | None = None) -> None:
+        with exit_on_error():
+            recipe = self.settings(argv)
+            train_dataset, eval_dataset = recipe.datasets()
+            trainer = self.trainer_class(
+                args=recipe.config, train_dataset=train_dataset, eval_dataset=eval_dataset, **recipe.model_arguments()
+            )
+            data = recipe.data
+            train_and_save(trainer, data.dataset_name, self.accuracy_key, sample_prompts=data.sample_prompts)
+
+
+RECIPES = {
+    "dpo": RecipeKind("dpo", PrefPadDPOConfig, PrefPadDPOTrainer, "rewards/accuracies", 2e-4),
+    # For KTO, each of the bundled pairs is two examples.
+    "kto": RecipeKind("kto", PrefPadKTOConfig, PrefPadKTOTrainer, None, 2e-4, {"num_train_epochs": 1}),
+    "reward": RecipeKind("reward", PrefPadRewardConfig, PrefPadRewardTrainer, "accuracy", 5e-4),
+}
 
 
 def train_and_save(
@@ -67,7 +117,8 @@ def _run(trainer: Any, dataset_name: str | None, accuracy_key: str | None, sampl
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=dataset_name)
     if trainer.is_world_process_zero():
-        history, saved = trainer.state.log_history, args.output_dir
+        history = trainer.state.log_history
+        saved = args.output_dir
         if best := restored_step(args, trainer.state):
             saved = f"{saved} (the best checkpoint, from step {best})"
             history = history[: -1 if "eval_loss" in history[-1] else None]  # that evaluation is no later step's
@@ -77,31 +128,49 @@ def _run(trainer: Any, dataset_name: str | None, accuracy_key: str | None, sampl
     trainer.accelerator.wait_for_everyone()
 
 
-def summary(history: list[dict[str, float]], accuracy_key: str | None, output_dir: str) -> str:
-    def course(key: str, form: str) -> str:
-        values = [
-            accuracy_text(entry, key) if form == ".0%" else format(entry[key], form)
-            for entry in history
-            if key in entry
-        ]
-        return " -> ".join(values if len(values) <= 5 else [values[0], "...", values[-1]])
+def train_until_stopped(trainer: Trainer) -> bool:
+    """Trains, and returns whether the run is complete. If it is not, a checkpoint holds its last step."""
+    if folder := os.getenv("PREFPAD_JOB_DIR"):
+        if trainer.args.save_only_model:
+            raise PrefPadError("With `save_only_model`, a requeued job would lose its optimizer's state. Turn it off.")
+        trainer.add_callback(_Job(Path(folder)))
+    try:
+        trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
+    except _Stopped:
+        say(f"Stopped at step {trainer.state.global_step} of {trainer.state.max_steps}, with a checkpoint to resume.")
+        return False
+    return True
 
-    end = max(index for index, entry in enumerate(history) if "train_runtime" in entry)
-    start = max((index for index, entry in enumerate(history[:end]) if "train_runtime" in entry), default=0)
-    last = history[end]
-    seconds = last["train_runtime"] - sum(entry.get("eval_runtime", 0) for entry in history[start:end])
-    lines = {
-        "training loss": course("loss", ".3f") or f"{last['train_loss']:.3f}",
-        "held-out loss": course("eval_loss", ".3f"),
-        "held-out reward accuracy": course(f"eval_{accuracy_key}", ".0%"),
-    }
-    if accuracy_key is None:  # unpaired replies have nothing to be ranked against
-        lines["held-out desirable reward"] = course("eval_rewards/chosen", ".2f")
-        lines["held-out undesirable reward"] = course("eval_rewards/rejected", ".2f")
-    if last.get(unit := "examples" if "examples" in last else "pairs"):
-        computed, padded = last["tokens/computed"], last["tokens/padded"]
-        lines[f"{unit} a second"] = f"{last[unit] / seconds:.2f}" if seconds > 0 else ""
-        lines["compute saved"] = f"{1 - computed / padded:.0%} ({computed:,} tokens for {padded:,} padded slots)"
-    lines["saved to"] = output_dir
-    width = max(map(len, lines)) + 1
-    return "\n".join(["", *(f"{name:>{width}}  {value}" for name, value in lines.items() if value)])
+
+class _Stopped(Exception):
+    """A run that ended in the Trainer's own way would evaluate, and might delete its last checkpoint for its best."""
+
+
+class _Job(TrainerCallback):
+    """Talks to `recipes/train.sbatch` through `folder`. The script makes `stop` when time is running out. This keeps
+    the path of the latest checkpoint in `checkpoint`, and makes `stopped` if the run ends with steps left to train.
+
+    transformers' `enable_jit_checkpoint` lets each rank choose its own moment, and a save needs them all.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.stopping = False
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self.stopping = not ranks.everywhere(not (self.folder / "stop").exists())
+        control.should_save |= self.stopping
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        stops = self.stopping and not control.should_training_stop
+        with ranks.failing_together():
+            if state.is_world_process_zero:
+                self._write("checkpoint", Path(args.output_dir, f"checkpoint-{state.global_step}").resolve())
+                if stops:
+                    self._write("stopped", "")
+        if stops:
+            raise _Stopped
+
+    def _write(self, name: str, text: str | Path) -> None:
+        with atomic_path(self.folder / name) as path:
+            path.write_bytes(os.fsencode(text))

@@ -12,15 +12,15 @@ import numpy as np
 from prefpad.data import Source
 from prefpad.data.counts import RowCounts, counted
 from prefpad.data.layout import lookup
-from prefpad.data.records import REPLIES, REWARD_MODEL, SCORES, MalformedError, Origin, Row, TextExample
+from prefpad.data.records import REPLIES, REWARD_MODEL, SCORES, MalformedError, Origin, TextExample
 from prefpad.data.repeats import Identity
+from prefpad.data.score_records import read_score_records
 from prefpad.data.source import read_candidates
 from prefpad.data.values import Cell, number, structure
 from prefpad.encode.chat.forms import spelled
 from prefpad.errors import PrefPadError
 from prefpad.report import estimates
-from prefpad.report.estimates import Estimate
-from prefpad.report.subsets import MOST_SUBSETS, NO_SUBSET, largest_subsets, subset_name
+from prefpad.report.estimates import NO_SUBSET, Estimate, largest_subsets, subset_name
 
 SIMILAR = 0.8  # the least ratio of two lengths that count as similar
 
@@ -50,14 +50,11 @@ class ScoreFile:
         first = next(source.rows(any), None)
         if first is None:
             raise RowCounts().empty_error(source.name)
-        file, seen = cls(source, samples=REPLIES in first.values), Counter[int]()
+        file = cls(source, samples=REPLIES in first.values)
         if file.samples:
-            for content, example in file.prompts():
-                file._add_replies(content, example, subset_name(lookup(example.row, by)))
-        for row in () if file.samples else source.rows(any):
-            content, entry = file._pair(row, subset_name(lookup(row.values, by)))
-            file.entries[content, seen[content]] = entry
-            seen[content] += 1
+            file._read_samples(by)
+        else:
+            file._read_pairs(by)
         return file
 
     def prompts(self) -> Iterator[tuple[int, TextExample]]:
@@ -65,28 +62,26 @@ class ScoreFile:
         for example in read_candidates(self.source, RowCounts(strict=True), replies=True):
             yield Identity.of_text(replace(example, replies=("", ""))).prompt, example
 
-    def _add_replies(self, content: int, example: TextExample, subset: str | None) -> None:
+    def _read_samples(self, by: str) -> None:
         """Rows that have the same prompt are pooled."""
-        entry = self.entries.setdefault((content, 0), ScoredRow(example.origin, content, subset, [], []))
-        entry.scores.extend(scores_of(example))
-        entry.lengths.extend(len(spelled(reply)) for reply in example.replies)
-        self.judges.add(str(example.row.get(REWARD_MODEL, "an unnamed model")))
+        for content, example in self.prompts():
+            subset = subset_name(lookup(example.row, by))
+            entry = self.entries.setdefault((content, 0), ScoredRow(example.origin, content, subset, [], []))
+            entry.scores.extend(scores_of(example))
+            entry.lengths.extend(len(spelled(reply)) for reply in example.replies)
+            self.judges.add(str(example.row.get(REWARD_MODEL, "an unnamed model")))
 
-    def _pair(self, row: Row, subset: str | None) -> tuple[int, ScoredRow]:
-        values = row.values
-        try:
-            content = int(str(values.get("token_hash") or values["hash"]), 16)
-            (margin,) = _finite("margin", [values["margin"]])
-        except MalformedError as error:
-            raise PrefPadError(f"{row.origin}: {error}") from None
-        except (KeyError, ValueError):
-            cause = 'has no "hash" and "margin" to compare. Give a file from `prefpad score` or `prefpad rank --scores`'
-            if "logp" in values or "reward" in values:
-                cause = "is a labelled reply with no margin. Score it with an adapter or --reference, or score pairs"
-            raise PrefPadError(f"{row.origin} {cause}.") from None
-        self.judges.add("rewards" if "chosen_reward" in values or "reward" in values else "summed log-probs")
-        self.data.add(str(values.get("source")))
-        return content, ScoredRow(row.origin, values.get("prompt_hash"), subset, [margin], [])
+    def _read_pairs(self, by: str) -> None:
+        seen = Counter[int]()
+        for record in read_score_records(self.source):
+            values = record.values
+            content = record.content("token_hash", "hash")
+            subset = subset_name(lookup(values, by))
+            entry = ScoredRow(record.origin, values.get("prompt_hash"), subset, [record.margin], [])
+            self.entries[content, seen[content]] = entry
+            seen[content] += 1
+            self.judges.add("rewards" if "chosen_reward" in values or "reward" in values else "summed log-probs")
+            self.data.add(str(values.get("source")))
 
 
 @dataclass(frozen=True)
@@ -116,7 +111,10 @@ class ScoreComparison:
     """`scores` has a row for A and one for B, of each pair's margin or each prompt's mean reward."""
 
     def __init__(self, a: ScoreFile, b: ScoreFile) -> None:
-        self.a, self.b, self.samples, self.noun = a, b, a.samples, "prompt" if a.samples else "pair"
+        self.a = a
+        self.b = b
+        self.samples = a.samples
+        self.noun = "prompt" if a.samples else "pair"
         both = f"{a.source.name} and {b.source.name}"
         if a.samples != b.samples:
             raise PrefPadError(f"Of {both}, one holds scored pairs and one scored samples. Give two of one kind.")
@@ -138,7 +136,7 @@ class ScoreComparison:
     def by_subset(self) -> tuple[list[Contrast], int]:
         """The largest subsets, and how many others there are."""
         sizes = Counter(self.subsets)
-        names = [] if set(sizes) == {NO_SUBSET} else largest_subsets(sizes, MOST_SUBSETS)
+        names = [] if set(sizes) == {NO_SUBSET} else largest_subsets(sizes)
         return [self._contrast(name, self.subsets == name) for name in names], len(sizes) - len(names) if names else 0
 
     @cached_property
@@ -161,10 +159,8 @@ class ScoreComparison:
         return [int(at) for at in order[sign * self.leads[order] > 0][:most]]
 
     def remarks(self) -> Iterator[str]:
-        for name, file in (("A", self.a), ("B", self.b)):
-            if alone := [
-                entry for key, entry in file.entries.items() if key not in self.a.entries or key not in self.b.entries
-            ]:
+        for name, file, other in (("A", self.a, self.b), ("B", self.b, self.a)):
+            if alone := [entry for key, entry in file.entries.items() if key not in other.entries]:
                 yield f"Left out: {counted(len(alone), self.noun)} that only {name} has, first at {alone[0].origin}."
         if self.a.judges != self.b.judges:
             a, b = (" and ".join(sorted(file.judges)) for file in (self.a, self.b))
@@ -194,19 +190,13 @@ class ScoreComparison:
 
 def scores_of(example: TextExample) -> list[float]:
     try:
-        scores = _finite(SCORES, structure(Cell(SCORES, example.row.get(SCORES)), list) or [])
+        found = [number(Cell(SCORES, value)) for value in structure(Cell(SCORES, example.row.get(SCORES)), list) or []]
     except MalformedError as error:
         raise PrefPadError(f"{example.origin}: {error}") from None
-    if len(scores) != len(example.replies):
+    scores = [score for score in found if score is not None]
+    if not len(scores) == len(found) == len(example.replies):
         raise PrefPadError(f"{example.origin} has no score for each reply. Score it with `prefpad rank --scores FILE`.")
     return scores
-
-
-def _finite(column: str, values: list[object]) -> list[float]:
-    found = [number(Cell(column, value)) for value in values]
-    if len(kept := [value for value in found if value is not None and np.isfinite(value)]) < len(values):
-        raise MalformedError(f'"{column}" holds a value that is not a finite number. Score the file again.')
-    return kept
 
 
 def _lead(a: ScoredRow, b: ScoredRow, least_ratio: float = 0) -> float:

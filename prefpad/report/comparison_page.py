@@ -1,7 +1,7 @@
 """A comparison in words and tables, and as one HTML page with the rows that changed the most."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,29 +12,18 @@ from prefpad.data.repeats import Identity
 from prefpad.encode.chat.forms import spelled
 from prefpad.notices import printable, warn
 from prefpad.report.comparison import SIMILAR, Contrast, ScoreComparison, scores_of
-from prefpad.report.estimates import Estimate
+from prefpad.report.estimates import Estimate, short_name
 from prefpad.report.example import shown_images
 from prefpad.report.page import SHARES, Axis, evenly_spaced, render
-from prefpad.report.records import ShownImage
 from prefpad.report.sections import Section
-from prefpad.report.subsets import short_name
 
 _MOST_CHANGED = 10
 
 
-class ChangedRow(NamedTuple):
-    """`replies` holds the two texts that stand side by side, by their captions. It is empty without the data."""
-
-    place: str
-    scores: str
-    prompt: str
-    replies: dict[str, str]
-    images: list[ShownImage]
-
-
 def headline(comparison: ScoreComparison) -> str:
     found = comparison.overall()
-    verdict, rows = found.verdict[0].upper() + found.verdict[1:], counted(found.count, comparison.noun)
+    verdict = found.verdict[0].upper() + found.verdict[1:]
+    rows = counted(found.count, comparison.noun)
     if not comparison.samples:
         change = f"from {found.a:.1%} in A to {found.b:.1%} in B, by {_figure(comparison, found)} points"
         return f"{verdict}. On {rows}, accuracy goes {change}."
@@ -49,19 +38,13 @@ def contrasts(comparison: ScoreComparison) -> list[Contrast]:
 
 
 def table(comparison: ScoreComparison) -> Section:
-    samples, (subsets, others) = comparison.samples, comparison.by_subset
+    samples = comparison.samples
+    subsets, others = comparison.by_subset
     form, measure = ("{:.3g}".format, "reward") if samples else ("{:.1%}".format, "accuracy")
     head = ["", f"{comparison.noun}s", f"A's {measure}", f"B's {measure}", "B wins" if samples else "B - A", "verdict"]
     rows = [
-        [
-            short_name(found.name),
-            f"{found.count:,}",
-            form(found.a),
-            form(found.b),
-            _figure(comparison, found),
-            found.verdict,
-        ]
-        for found in contrasts(comparison)
+        [short_name(row.name), f"{row.count:,}", form(row.a), form(row.b), _figure(comparison, row), row.verdict]
+        for row in contrasts(comparison)
     ]
     notes = ["Brackets hold 95% confidence intervals, and a tie counts as half."]
     if len(subsets) > 1:
@@ -81,10 +64,11 @@ def table(comparison: ScoreComparison) -> Section:
 
 def comparison_as_html(comparison: ScoreComparison, data: Source | None) -> str:
     """Files of scored pairs hold no text, so that is read from their `data`."""
-    samples, scores = comparison.samples, comparison.scores
+    samples = comparison.samples
+    scores = comparison.scores
     gains, losses = (comparison.most_changed(_MOST_CHANGED, sign) for sign in (1, -1))
     shown = dict(_changes(comparison, gains + losses, data))
-    if missing := sum(not change.replies for change in shown.values()):
+    if missing := sum(not change["replies"] for change in shown.values()):
         warn(f"The page lacks the text of {counted(missing, 'pair')}. Name the data that was scored with --data.")
     rows = [(short_name(found.name), found.win_rate if samples else found.lead) for found in contrasts(comparison)]
     span = Axis.over(np.array([[value or 0 for value in found] for _, found in rows]), finest=0.01)
@@ -112,25 +96,29 @@ def _figure(comparison: ScoreComparison, found: Contrast) -> str:
     return Estimate(*(100 * (value or 0) for value in found.lead)).text("+.1f")
 
 
-def _changes(comparison: ScoreComparison, rows: list[int], data: Source | None) -> Iterator[tuple[int, ChangedRow]]:
-    wanted, files = {comparison.keys[at][0] for at in rows}, (comparison.a, comparison.b)
+def _changes(comparison: ScoreComparison, rows: list[int], data: Source | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row with the arguments of the page's `side_by_side`. Without the data, it has no replies."""
+    wanted = {comparison.keys[at][0] for at in rows}
     pairs = ((Identity.of_text(pair).whole(), pair) for pair in (data.examples(RowCounts()) if data and rows else ()))
-    readers = [file.prompts() for file in files] if comparison.samples else [pairs]
+    readers = [comparison.a.prompts(), comparison.b.prompts()] if comparison.samples else [pairs]
     texts = [{content: example for content, example in reader if content in wanted} for reader in readers]
+    measure = "mean reward" if comparison.samples else "margin"
     for at in rows:
         found = [known[comparison.keys[at][0]] for known in texts if comparison.keys[at][0] in known]
-        (a, b), entry = comparison.scores[:, at], comparison.rows[at][1]
+        a, b = comparison.scores[:, at]
+        entry = comparison.rows[at][1]
         place = f"{found[-1].origin if found else entry.origin}{f' ({entry.subset})' if entry.subset else ''}"
-        scores = f"{'mean reward' if comparison.samples else 'margin'} {a:.3g} in A and {b:.3g} in B"
+        heading = printable(f"{place}: {measure} {a:.3g} in A and {b:.3g} in B")
         if not found:
-            yield at, ChangedRow(printable(place), scores, "", {}, [])
+            yield at, {"heading": heading, "prompt": "", "replies": {}, "images": []}
             continue
         example = found[0]
         names = ("Chosen", "Rejected") if example.label is None else ("Desirable" if example.label else "Undesirable",)
         replies = dict(
             map(_typical, "AB", found) if comparison.samples else zip(names, map(spelled, example.replies), strict=True)
         )
-        yield at, ChangedRow(printable(place), scores, spelled(example.prompt), replies, shown_images(example))
+        prompt = spelled(example.prompt)
+        yield at, {"heading": heading, "prompt": prompt, "replies": replies, "images": shown_images(example)}
 
 
 def _typical(name: str, example: TextExample) -> tuple[str, str]:

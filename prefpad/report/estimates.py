@@ -1,10 +1,21 @@
-"""Accuracies and means with 95% confidence intervals. Pairs that share a prompt are not taken as independent."""
+"""Accuracies and means with 95% confidence intervals, and the subsets that they are given for.
 
+Pairs that share a prompt are not taken as independent.
+"""
+
+import json
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
+from xxhash import xxh3_64_hexdigest
 
+from prefpad.data.values import is_blank
+from prefpad.notices import printable
+
+NO_SUBSET = "(none)"
+_MOST_SUBSETS = 100
+_LONGEST_NAME = 40
 _Z = 1.959964
 _LEAST_PROMPTS = 5  # with fewer, the spread says too little for a mean's interval
 
@@ -108,3 +119,26 @@ def correlation(first: np.ndarray, second: np.ndarray) -> float | None:
 
 def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return first * np.uint64(0x9E3779B97F4A7C15) + second
+
+
+def subset_name(value: object) -> str | None:
+    def spelled(part: object) -> str:
+        return f"bytes {xxh3_64_hexdigest(part)}" if isinstance(part, bytes) else str(part)
+
+    if is_blank(value):
+        return None
+    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=spelled)
+
+
+def short_name(name: str) -> str:
+    name = printable(" ".join(name.split()))
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
+
+
+def largest_subsets(sizes: dict[str, int]) -> list[str]:
+    return sorted(sorted(sizes, key=lambda name: -sizes[name])[:_MOST_SUBSETS], key=_natural)
+
+
+def _natural(name: str) -> tuple[int, str]:
+    """Whole numbers come first, in their order."""
+    return (len(name), name) if name.isdecimal() else (1 << 30, name.casefold())

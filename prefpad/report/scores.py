@@ -17,8 +17,8 @@ from prefpad.engine.inference import SavedModelScorer
 from prefpad.errors import PrefPadError
 from prefpad.methods.pairs import pair_sequences
 from prefpad.packing.sequences import Sequences
+from prefpad.report.estimates import subset_name
 from prefpad.report.measures import part_lengths
-from prefpad.report.subsets import subset_name
 
 
 class ScoredExample(NamedTuple):

@@ -8,7 +8,7 @@ from functools import partial
 import pynvml
 import pytest
 
-from prefpad.devices import nccl, nvml
+from prefpad.devices import nccl, topology
 
 NO_DRIVER = pynvml.NVMLError_LibraryNotFound()
 
@@ -32,7 +32,7 @@ def bare_machine(mocker, monkeypatch, tmp_path):
     mocker.patch.dict(os.environ, kept | {"HOME": str(tmp_path)}, clear=True)
     mocker.patch.object(pynvml, "nvmlInit", side_effect=NO_DRIVER)
     monkeypatch.setattr(nccl, "SYSTEM_CONF", str(tmp_path / "system.conf"))
-    monkeypatch.setattr(nvml, "PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(topology, "PCI_DEVICES", tmp_path / "pci")
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def install_gpus(mocker):
         patch("nvmlDeviceGetP2PStatus", side_effect=status)
         patch("nvmlDeviceGetPciInfo", side_effect=lambda gpu: pynvml.nvmlPciInfo_t(busId=f"00000000:A{gpu}:00.0"))
         for gpu in range(len(names) if iommu else 0):
-            group = nvml.PCI_DEVICES / f"0000:a{gpu}:00.0" / "iommu_group"
+            group = topology.PCI_DEVICES / f"0000:a{gpu}:00.0" / "iommu_group"
             group.mkdir(parents=True)
             (group / "type").write_text(f"{iommu}\n")
 

@@ -3,7 +3,7 @@ import pytest
 from accelerate.utils import environment as accelerate_environment
 
 from prefpad import Topology, device_env
-from prefpad.devices.nvml import read_topology
+from prefpad.devices.topology import read_topology
 
 CUDA, DISABLE, LEVEL, IB = "CUDA_VISIBLE_DEVICES", "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_IB_DISABLE"
 RTX = "NVIDIA GeForce RTX 4090"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from prefpad.recipes.job import train_until_stopped
+from prefpad.recipes.run import train_until_stopped
 from tests.distributed.launch import ROOT, finish
 from tests.distributed.runs import FP32, Run
 from tests.distributed.slurm import Job

@@ -61,7 +61,7 @@ def test_a_resumed_run_with_dropout_equals_the_unbroken_one(recipe, tmp_path):
 
 @pytest.mark.parametrize("flags", [[], ["--fp16", "--dtype", "float16", "--lora_modules_to_save", "lm_head"]], ids=str)
 def test_held_out_prompts_are_answered(recipe, capsys, mocker, flags):
-    mocker.patch("prefpad.recipes.answers._NEW_TOKENS", 8)
+    mocker.patch("prefpad.recipes.log._NEW_TOKENS", 8)
     assert recipe("--max_steps", 1, "--sample_prompts", 2, *flags).model.device.type == "cuda"
     assert len(re.findall(r"\nBefore  .*?\nAfter   ", capsys.readouterr().out, re.DOTALL)) == 2
 

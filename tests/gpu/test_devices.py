@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from prefpad.devices.nvml import read_topology
+from prefpad.devices.topology import read_topology
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu("NVIDIA's driver")]
 
