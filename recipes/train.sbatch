@@ -1,6 +1,6 @@
 #!/bin/bash
 # sbatch [--nodes=N] [--gpus-per-node=N] recipes/train.sbatch accelerate_configs/ddp.yaml recipes/dpo.py [the recipe's flags]
-# Trains on one node or several, saves before the time limit, and goes on once requeued. See docs/cluster.md.
+# Trains on one node or several, saves before the time limit, and goes on once requeued. See docs/distributed.md.
 #SBATCH --job-name=prefpad
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1

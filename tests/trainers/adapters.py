@@ -1,6 +1,6 @@
 """Every method that the installed peft registers, and LoRA's variants, against stock TRL.
 
-python -m tests.trainers.adapters              all of them; writes the table in docs/adapters.md
+python -m tests.trainers.adapters              all of them; writes the table in docs/models.md
 python -m tests.trainers.adapters lily vera    only these, and writes nothing
 """
 
@@ -30,7 +30,7 @@ from prefpad.atomic import atomic_path
 from tests.tiny import tiny_model, tiny_tokenizer, uneven_pairs
 from tests.trainers.twins import build, logged
 
-MANUAL = Path(__file__).parents[2] / "docs/adapters.md"
+MANUAL = Path(__file__).parents[2] / "docs/models.md"
 START, END = "<!-- adapters -->\n", "<!-- /adapters -->\n"
 PATHS = ("packed", "padded", "TRL's path", "TRL cannot train it", "not tested")
 PACKED, PADDED, TRLS_PATH, UNTRAINABLE, UNTESTED = PATHS
