@@ -72,7 +72,7 @@ def measure(shape: Shape | VisionShape, name: str, recompute: bool, *, bf16: boo
             group_by_prompt=False,
         )
         pairs = synthetic.sample(synthetic.HH_LENGTHS[:4] if tiny else synthetic.HH_LENGTHS, args.batch_size)
-        job = harness.contender_jobs(args, pairs)[name] | {"config": shape.config}
+        job = harness.contender_job(args, pairs, name) | {"config": shape.config}
         if isinstance(shape, VisionShape):
             rows = synthetic.image_rows(4, size=(64, 64)) if tiny else synthetic.image_rows(16)
             job |= {"rows": rows, "processor": None}

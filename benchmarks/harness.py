@@ -2,14 +2,14 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
-from importlib import import_module
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 from architectures import ARCHITECTURES, LLAMA_1B, LLAMA_8B
-from contenders import DEFAULT, LEAN, OURS, SINGLE, SORTED, checkpointing
+from contenders import CONTENDERS
+from synthetic import Row, Sample, typical_shuffle
 from transformers import AutoTokenizer
 
 from prefpad.atomic import atomic_path
@@ -30,7 +31,6 @@ from prefpad.encode.table import to_row
 from prefpad.errors import PrefPadError
 from prefpad.trainers.config import has_fast_bf16
 
-Row = dict[str, Any]
 Job = dict[str, Any]
 
 # Without these, glibc returns large blocks to the system, and page faults take much of a CPU run.
@@ -43,15 +43,6 @@ SIZES: dict[str, dict[str, Any]] = {
     "8b": LLAMA_8B,
     **ARCHITECTURES,
 }
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The same pairs in three orders."""
-
-    shuffled: list[Row]
-    by_length: list[Row]
-    by_prompt: list[Row]
 
 
 def parser(description: str | None, *, repeats: bool = True) -> argparse.ArgumentParser:
@@ -94,7 +85,7 @@ def sample(source: str, model: str, count: int, size: int, *, whole_prompts: boo
         runs = [np.flatnonzero(prompts == key) for key in dict.fromkeys(prompts[ranked].tolist())]
     else:
         runs = np.split(ranked[: len(ranked) // size * size], len(ranked) // size)
-    wanted = -(-count * len(runs) // len(rows))
+    wanted = math.ceil(count * len(runs) / len(rows))
     picked = np.concatenate([runs[int((index + 0.5) * len(runs) / wanted)] for index in range(wanted)])
     picked = picked[: len(picked) // size * size]
     orders = (
@@ -103,13 +94,6 @@ def sample(source: str, model: str, count: int, size: int, *, whole_prompts: boo
         picked[grouped_order(prompts[picked], size, seed=0)],
     )
     return Sample(*([texts[index] for index in order] for order in orders))
-
-
-def typical_shuffle(picked: np.ndarray, lengths: np.ndarray, size: int) -> np.ndarray:
-    """In a small sample, luck would decide how much a shuffle pads. Of many shuffles, this is the median one."""
-    shuffles = [np.random.default_rng(seed).permutation(picked) for seed in range(101)]
-    shuffles.sort(key=lambda order: lengths[order].reshape(-1, size).max(axis=1).sum())
-    return shuffles[50]
 
 
 def model_of(args: argparse.Namespace) -> Job:
@@ -127,28 +111,32 @@ def job(
     return {**model_of(args), **described}
 
 
-def contender_jobs(args: argparse.Namespace, pairs: Sample) -> dict[str, Job]:
-    ordered, step = pairs.by_prompt if args.group_by_prompt else pairs.shuffled, args.batch_size * args.accumulation
-    tuned: dict[str, Any] = {"pad_to_multiple_of": None, **checkpointing(False)}
-    single: dict[str, Any] = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": step}
-    return {
-        DEFAULT: job(args, "trl", pairs.shuffled, args.task),
-        SORTED: job(args, "trl", pairs.by_length, args.task, **tuned),
-        SINGLE: job(args, "trl", pairs.shuffled, args.task, **tuned, **single),
-        OURS: job(args, "prefpad", ordered, args.task, epochs=2 if args.task in ("dpo", "kto") else 1),
-        LEAN: job(args, "prefpad", ordered, args.task, use_spare_memory=False),
-    }
+def contender_job(args: argparse.Namespace, pairs: Sample, name: str) -> Job:
+    found = CONTENDERS[name]
+    rows = pairs.by_length if found.sorts else pairs.shuffled
+    settings = dict(found.settings)
+    if found.library == "prefpad" and args.task == "kto":  # the trainer shuffles, so it has to group too
+        settings["group_by_prompt"] = args.group_by_prompt
+    elif found.library == "prefpad" and args.group_by_prompt:
+        rows = pairs.by_prompt
+    if "per_device_train_batch_size" in settings:
+        settings["gradient_accumulation_steps"] = args.batch_size * args.accumulation
+    epochs = found.epochs if args.task in ("dpo", "kto") else 1  # a later epoch gains only where there is a reference
+    described = job(args, found.library, rows, args.task, epochs=epochs, **settings)
+    return described | {"sort_examples": found.sorts and args.task == "kto"}
 
 
-def run_in_turn(jobs: dict[str, Job], repeats: int, *, one_process: bool = False) -> dict[str, dict[str, list[float]]]:
+def run_in_turn(
+    jobs: dict[str, Job], repeats: int, measure: Callable[[Job], dict[str, float]] | None = None
+) -> dict[str, dict[str, list[float]]]:
     """Each side's measurements over the repeats. Every other repeat runs the sides backwards, against drift.
 
-    A side that runs out of GPU memory is left out. `one_process` saves the imports, but mixes up a CPU's peak memory.
+    A side that runs out of GPU memory is left out. Each gets a process of its own, unless `measure` is given.
     """
     results: dict[str, dict[str, list[float]]] = {}
     for repeat in range(repeats):
         for name in reversed(jobs) if repeat % 2 else jobs:
-            measured = import_module("side").measure(jobs[name]) if one_process else run_alone(jobs[name])
+            measured = (measure or run_alone)(jobs[name])
             figures = ", ".join(f"{key} {value:.5g}" for key, value in measured.items())
             print(f"{name}: {figures or 'out of memory'}", file=sys.stderr)
             for key, value in measured.items():

@@ -1,11 +1,14 @@
 """Pairs of random words with the lengths of real ones, and a tokenizer for which each word is one token."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from harness import Row, Sample, typical_shuffle
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2VLImageProcessorPil, Qwen3VLProcessor
+
+Row = dict[str, Any]
 
 # The tokens of the prompt, the chosen reply and the rejected reply, with each reply's EOS. They come from 1,794 pairs
 # of the helpful part of Anthropic's HH-RLHF, under SmolLM2's tokenizer. As in `harness.sample`, two neighbours are
@@ -24,6 +27,22 @@ _TEMPLATE = (
     "<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}{% endfor %} </s> {% endfor %}"
     "{% if add_generation_prompt %}w0{% endif %}"
 )
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The same pairs in three orders."""
+
+    shuffled: list[Row]
+    by_length: list[Row]
+    by_prompt: list[Row]
+
+
+def typical_shuffle(picked: np.ndarray, lengths: np.ndarray, size: int) -> np.ndarray:
+    """In a small sample, luck would decide how much a shuffle pads. Of many shuffles, this is the median one."""
+    shuffles = [np.random.default_rng(seed).permutation(picked) for seed in range(101)]
+    shuffles.sort(key=lambda order: lengths[order].reshape(-1, size).max(axis=1).sum())
+    return shuffles[50]
 
 
 def save_tokenizer(folder: str) -> None:

@@ -9,35 +9,32 @@ For KTO each pair is two examples, and the batch size counts examples.
 """
 
 import argparse
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import harness
 import numpy as np
 import plots
-from contenders import BEST, DEFAULT, LATER, LEAN, OURS, SINGLE, SORTED, TUNED, checkpointing
+from contenders import BEST, CONTENDERS, DEFAULT, LATER, LEAN, OURS, SINGLE, SORTED, TUNED, checkpointing
 
 from prefpad.errors import exit_on_error
 
-SIDES = {"default": DEFAULT, "sorted": SORTED, "single": SINGLE, "prefpad": OURS, "lean": LEAN}
+FLAGS = [contender.flag for contender in CONTENDERS.values()]
 
 
 def run_sides(args: argparse.Namespace, pairs: harness.Sample) -> dict[str, dict[str, list[float]]]:
-    jobs = harness.contender_jobs(args, pairs)
+    names = [name for name, contender in CONTENDERS.items() if contender.flag in ("default", *args.sides)]
+    jobs = {name: harness.contender_job(args, pairs, name) for name in names}
     if args.task == "kto":
-        del jobs[SINGLE]  # the KL term needs two examples in a batch
-        jobs[SORTED]["sort_examples"] = True
-        for name in (OURS, LEAN):  # the trainer shuffles, so it has to group too
-            jobs[name]["rows"] = jobs[DEFAULT]["rows"]
-            jobs[name]["settings"]["group_by_prompt"] = args.group_by_prompt
-    jobs = {side: jobs[side] for name, side in SIDES.items() if side in jobs and name in ("default", *args.sides)}
-    runs = harness.run_in_turn(jobs, args.repeats, one_process=args.one_process)
+        jobs.pop(SINGLE, None)  # the KL term needs two examples in a batch
+    # One process saves the imports, but mixes up a CPU's peak memory.
+    measure = import_module("side").measure if args.one_process else None
+    runs = harness.run_in_turn(jobs, args.repeats, measure)
     if too_large := [name for name in TUNED if name in jobs and name not in runs]:
         for name in too_large:
             jobs[name]["settings"] |= checkpointing(True)
-        runs |= harness.run_in_turn(
-            {name: jobs[name] for name in too_large}, args.repeats, one_process=args.one_process
-        )
+        runs |= harness.run_in_turn({name: jobs[name] for name in too_large}, args.repeats, measure)
     if stock := [runs[name] for name in TUNED if name in runs]:
         runs[BEST] = max(stock, key=lambda run: np.median(run["pairs_per_second"]))
     if later := runs.get(OURS, {}).pop("later_pairs_per_second", None):
@@ -86,9 +83,7 @@ def main() -> None:
     parser.add_argument("--task", default="dpo", choices=["dpo", "kto", "simpo", "orpo", "reward"])
     parser.add_argument("--pairs", type=int, default=16, help="Whole steps: tens on a CPU, hundreds on a GPU.")
     parser.add_argument("--group-by-prompt", action="store_true", help="The packed side keeps prompts together.")
-    parser.add_argument(
-        "--sides", nargs="+", choices=SIDES, default=list(SIDES), help="Those to run beside the default."
-    )
+    parser.add_argument("--sides", nargs="+", choices=FLAGS, default=FLAGS, help="Those to run beside the default.")
     parser.add_argument("--one-process", action="store_true", help="On a GPU, run all sides in this process.")
     args = parser.parse_args()
     with exit_on_error():
