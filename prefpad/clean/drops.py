@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from prefpad.clean.output import Selection
 from prefpad.data import Source, open_source, transcript_turns
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.images import IMAGE, ImageFile
@@ -27,7 +26,8 @@ from prefpad.data.recognition import header_fit, layout_of
 from prefpad.data.records import MalformedError, Origin, Row, Text, TextExample, UnusableError
 from prefpad.data.repeats import Identity, Repeats
 from prefpad.data.score_records import AGAIN, read_score_records
-from prefpad.data.source import HELD_OUT, is_held_out
+from prefpad.data.splits import HELD_OUT, is_held_out
+from prefpad.data.storage import Selection
 from prefpad.data.values import quoted
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.forms import message_text

@@ -1,4 +1,4 @@
-"""Which reply beats which: by a pair's own columns, by a winner column, or by scores or ranks."""
+"""A prompt's replies, and which beats which: by a pair's own columns, by a winner column, or by scores or ranks."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from prefpad.data.boundary import through_last_question
 from prefpad.data.layout import DataLayout, Values
 from prefpad.data.messages import text_or_messages, turn
-from prefpad.data.records import MalformedError, Text, UnusableError, Wanted
+from prefpad.data.records import Comparison, MalformedError, Text, UnusableError, Wanted
 from prefpad.data.values import (
     MAX_REPLIES,
     Cell,
@@ -34,45 +34,68 @@ _SCORE_KEYS = ("score", "overall_score", "reward", "rating", "pm_score")
 class Reply(NamedTuple):
     text: Text | None
     score: float | None = None
-    standing: float | None = None  # higher is better: the score, minus the rank, or 1 for the winner
+    standing: float | None = None  # higher is better: the score, or minus the rank
 
 
-Contest = tuple[Reply, Reply] | str  # the better and the worse reply, or the reason why two replies make no pair
+class Contest(NamedTuple):
+    """All the replies to a prompt. An outcome compares two of them, or is the reason why two cannot be compared."""
+
+    replies: list[Reply]
+    outcomes: list[Comparison | str]
 
 
-def contests(rows: list[Values], layout: DataLayout) -> Iterator[Contest]:
-    """The comparisons that one prompt's rows hold. There is one row, except where each reply has its own."""
-    values, form = rows[0], layout.form
-    if form == "pair":
-        yield from _labelled(values, layout)
-    elif form == "side by side":
-        yield from _side_by_side(values, layout)
-    elif form == "list":
-        yield from _round_robin(_listed(values, layout))
-    else:
-        yield from _round_robin(
-            [_reply(*(layout.cell(row, r) for r in ("response", "scores", "ranks"))) for row in rows]
+def contest_of(rows: list[Values], layout: DataLayout) -> Contest:
+    """There is one row, except where each reply has its own."""
+    values = rows[0]
+    if layout.form == "pair":
+        chosen, rejected = _sides(values, layout)
+        replies = chosen + rejected
+        pairs = product(range(len(chosen)), range(len(chosen), len(replies)))
+        return Contest(replies, [Comparison(better, worse) for better, worse in pairs])
+    cells = _reply_cells(rows, layout)
+    replies = [_reply(*each) for each in cells]
+    if layout.form == "side by side" and layout.has("winner"):
+        best = layout.labels.index(_winner(layout.cell(values, "winner"), layout))
+        return Contest(replies, [Comparison(best, other) for other in range(len(replies)) if other != best])
+    if (
+        layout.form == "list"
+        and not layout.has("scores", "ranks")
+        and not isinstance(_items(values, layout)[0].value, dict)
+    ):
+        raise MalformedError(
+            f'nothing says which of "{layout.roles["responses"][0]}" is better. Name a list with `columns`: '
+            "scores=COLUMN where higher is better, or ranks=COLUMN where lower is. Or have `prefpad rank` score them."
         )
+    if layout.form != "row a reply":
+        replies = _with_lists(replies, values, layout)
+    return Contest(replies, list(_round_robin(replies)))
 
 
 def all_replies(rows: list[Values], layout: DataLayout) -> list[Text]:
     """The replies in one prompt's rows, whatever these say of them."""
-    values = rows[0]
-    if layout.form == "list":
-        texts = [_text(_inner(item)) for item in _items(values, layout)]
-    elif layout.form == "pair":
-        sides = [reply.text for pair in _labelled(values, layout) for reply in pair]
+    if layout.form == "pair":
+        sides = [reply.text for pair in product(*_sides(rows[0], layout)) for reply in pair]
         texts = [text for index, text in enumerate(sides) if index < 2 or text not in sides[:index]]
-    elif layout.labels:
-        cells = [layout.cell(values, f"response_{label}") for label in layout.labels]
-        texts = [_text(cell) for cell in cells if cell and not is_blank(cell.value)]
-    elif layout.form:
-        texts = [_text(layout.cell(row, layout.reply_role or "response")) for row in rows]
     else:
-        texts = []
+        cells = [text for text, _, _ in _reply_cells(rows, layout)]
+        if layout.labels and layout.form != "list":  # a row may fill only some of the columns
+            cells = [cell for cell in cells if cell and not is_blank(cell.value)]
+        texts = list(map(_text, cells))
     if None in texts or (layout.wanted is Wanted.REPLIES and not texts):
         raise UnusableError(MISSING_REPLY)
     return [text for text in texts if text is not None]
+
+
+def _reply_cells(rows: list[Values], layout: DataLayout) -> list[tuple[Cell | None, ...]]:
+    """The text, the score and the rank of each reply."""
+    if layout.form == "list":
+        items = _items(rows[0], layout)
+        return [(_inner(item), _field(item, _SCORE_KEYS), _field(item, ("rank",))) for item in items]
+    if layout.labels and layout.form != "row a reply":
+        kinds = ("response", "score", "rank")
+        return [tuple(layout.cell(rows[0], f"{kind}_{label}") for kind in kinds) for label in layout.labels]
+    roles = (layout.reply_role or "response", "scores", "ranks")
+    return [tuple(layout.cell(row, role) for role in roles) for row in rows] if layout.form else []
 
 
 def row_label(values: Values, layout: DataLayout) -> bool:
@@ -95,10 +118,10 @@ def _reply(text: Cell | None, score_cell: Cell | None, rank_cell: Cell | None) -
     return Reply(_text(text), score, score if rank is None else -rank)
 
 
-def _labelled(values: Values, layout: DataLayout) -> Iterator[tuple[Reply, Reply]]:
-    """One pair, or, where the sides are lists of texts as in benchmarks, each chosen reply against each rejected."""
-    role = layout.reply_role
-    first, second = layout.cell(values, role), layout.cell(values, "rejected")
+def _sides(values: Values, layout: DataLayout) -> tuple[list[Reply], list[Reply]]:
+    """The chosen and the rejected reply. In benchmarks, each side may be a list of texts."""
+    first = layout.cell(values, layout.reply_role)
+    second = layout.cell(values, "rejected")
     other_images = layout.cell(values, "rejected_images")
     if other_images and not is_blank(other_images.value) and (second is None or is_blank(second.value)):
         second = first  # the same reply is rejected when it is given for those images
@@ -107,45 +130,25 @@ def _labelled(values: Values, layout: DataLayout) -> Iterator[tuple[Reply, Reply
         texts = [side if isinstance(side, list) and side else [side or None] for side in sides]
         if all(isinstance(text, str) or is_missing(text) for side in texts for text in side):
             _check_count(sum(map(len, texts)))
-            yield from ((_answer(better), _answer(worse)) for better, worse in product(*texts))
-            return
-    yield _labelled_pair(first, second, role, values, layout)
+            return list(map(_answer, texts[0])), list(map(_answer, texts[1]))
+    chosen = _reply(first, layout.cell(values, "score_chosen"), None)
+    rejected = _reply(second, layout.cell(values, "score_rejected"), None)
+    if layout.reply_role == "messages" and isinstance(chosen.text, list) and rejected.text is not None:
+        # The conversation ends with the chosen reply, and the rejected one is an alternative to all of that.
+        asked = through_last_question(chosen.text)
+        other = [turn("assistant", rejected.text)] if isinstance(rejected.text, str) else rejected.text
+        if not other or other[0]["role"] == "assistant":
+            rejected = rejected._replace(text=chosen.text[:asked] + other)
+    return [chosen], [rejected]
 
 
 def _answer(text: object) -> Reply:
     return Reply([turn("assistant", text)] if isinstance(text, str) else None)
 
 
-def _labelled_pair(
-    first: Cell | None, second: Cell | None, role: str, values: Values, layout: DataLayout
-) -> tuple[Reply, Reply]:
-    chosen = _reply(first, layout.cell(values, "score_chosen"), None)
-    rejected = _reply(second, layout.cell(values, "score_rejected"), None)
-    if role == "messages" and isinstance(chosen.text, list) and rejected.text is not None:
-        # The conversation ends with the chosen reply, and the rejected one is an alternative to all of that.
-        asked = through_last_question(chosen.text)
-        other = [turn("assistant", rejected.text)] if isinstance(rejected.text, str) else rejected.text
-        if not other or other[0]["role"] == "assistant":
-            rejected = rejected._replace(text=chosen.text[:asked] + other)
-    return chosen, rejected
-
-
-def _side_by_side(values: Values, layout: DataLayout) -> Iterator[Contest]:
-    replies = {
-        label: _reply(*(layout.cell(values, f"{kind}_{label}") for kind in ("response", "score", "rank")))
-        for label in layout.labels
-    }
-    if not layout.has("winner"):
-        yield from _round_robin(_with_lists(list(replies.values()), values, layout))
-        return
-    cell = layout.cell(values, "winner")
+def _winner(cell: Cell | None, layout: DataLayout) -> str:
     if cell is None or is_blank(cell.meaning):
         raise UnusableError("no winner given")
-    best = replies.pop(_winner(cell, layout))
-    yield from ((best, other) for other in replies.values())
-
-
-def _winner(cell: Cell, layout: DataLayout) -> str:
     labels = {squash(f"{word} {label}"): label for word in ("", "model", "response") for label in layout.labels}
     # A column's own name wins, since `columns` may have given it another number.
     labels |= {squash(name): label for label in layout.labels for name in layout.roles[f"response_{label}"]}
@@ -189,18 +192,6 @@ def _inner(item: Cell) -> Cell | None:
     return _field(item, _TEXT_KEYS) if isinstance(item.value, dict) else item
 
 
-def _listed(values: Values, layout: DataLayout) -> list[Reply]:
-    items = _items(values, layout)
-    replies = [_reply(_inner(item), _field(item, _SCORE_KEYS), _field(item, ("rank",))) for item in items]
-    if not layout.has("scores", "ranks") and not isinstance(items[0].value, dict):
-        column = items[0].column.removesuffix("[0]")
-        raise MalformedError(
-            f'nothing says which of "{column}" is better. Name a list with `columns`: scores=COLUMN where higher is '
-            "better, or ranks=COLUMN where lower is. Or have `prefpad rank` score them."
-        )
-    return _with_lists(replies, values, layout)
-
-
 def _field(item: Cell, keys: tuple[str, ...]) -> Cell | None:
     held = item.value if isinstance(item.value, dict) else {}
     return next((Cell(f"{item.column}.{key}", held[key]) for key in keys if held.get(key) is not None), None)
@@ -227,11 +218,11 @@ def _check_count(replies: int) -> None:
         raise MalformedError(f"the prompt has more than the limit of {MAX_REPLIES} replies. Keep fewer.")
 
 
-def _round_robin(replies: list[Reply]) -> Iterator[Contest]:
+def _round_robin(replies: list[Reply]) -> Iterator[Comparison | str]:
     _check_count(len(replies))
     if len(replies) < 2:
         yield "only one reply"
-    for first, second in combinations(replies, 2):
+    for (i, first), (j, second) in combinations(enumerate(replies), 2):
         if first.text is None or second.text is None:
             yield MISSING_REPLY
         elif first.standing is None or second.standing is None:
@@ -239,4 +230,4 @@ def _round_robin(replies: list[Reply]) -> Iterator[Contest]:
         elif first.standing == second.standing:
             yield TIE
         else:
-            yield (first, second) if first.standing > second.standing else (second, first)
+            yield Comparison(i, j) if first.standing > second.standing else Comparison(j, i)

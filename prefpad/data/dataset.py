@@ -6,15 +6,10 @@ its own content. Nothing is looked up by the source's path or time, so nothing c
 
 from __future__ import annotations
 
-import json
 import uuid
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import pyarrow as pa
 
 from prefpad import notices
 from prefpad.atomic import atomic_path
@@ -29,17 +24,7 @@ from prefpad.data.messages import spells_messages
 from prefpad.data.pairs import HEAD_ROWS
 from prefpad.data.records import TextExample
 from prefpad.data.source import Source, digest, open_source
-from prefpad.data.storage import (
-    IMAGE_COLUMNS,
-    IMAGE_LIST,
-    JSON_COLUMNS,
-    JSON_MESSAGES,
-    MESSAGES,
-    Record,
-    needs_json,
-    schema_of,
-    to_table,
-)
+from prefpad.data.storage import IMAGE_COLUMNS, JSON_COLUMNS, Record, write_arrow
 from prefpad.data.values import is_blank, is_missing, quoted
 from prefpad.errors import PrefPadError
 
@@ -53,7 +38,6 @@ _OPTIONAL = (*IMAGE_COLUMNS, *JSON_COLUMNS, *NUMBERS)
 _ALL_OR_NONE = ("ref_chosen_logps", "ref_rejected_logps")  # a trainer computes these where it is given none
 _OWN = frozenset([*_TEXTS, *_OPTIONAL, "completion", "label"])
 _ALL = "all"
-_BATCH_ROWS, _BATCH_IMAGE_CHARS = 1000, 1 << 24
 
 ImageForm = Callable[[ImageFile], object]  # what a record holds for an image
 
@@ -120,8 +104,11 @@ def records(
 
     The name `all` stands for every column that the layout in `counts` does not read.
     """
-    everything, keep = _ALL in keep, [name for name in keep if name != _ALL]
-    unseen, last, textual = set(keep), None, set[str]()
+    everything = _ALL in keep
+    keep = [name for name in keep if name != _ALL]
+    unseen = set(keep)
+    textual: set[str] = set()
+    last = None
     for number, last in enumerate(examples):
         others = [name for name in last.row if name not in counts.used and name not in _OWN] if everything else []
         kept = {name: None if is_missing(value := lookup(last.row, name)) else value for name in (*keep, *others)}
@@ -186,12 +173,9 @@ def _stored(source: Source, strict: bool, keep: Sequence[str]) -> Dataset:
     import datasets
 
     draft = Path(datasets.config.HF_DATASETS_CACHE) / "prefpad" / f"draft-{uuid.uuid4().hex}.arrow"
-    with atomic_path(draft) as temporary:
-        for messages in (MESSAGES, JSON_MESSAGES):
-            counts = RowCounts(strict=strict)
-            if written := _write(source, counts, temporary, keep, messages):
-                filled, kept = written
-                break
+    counts = RowCounts(strict=strict)
+    with atomic_path(draft) as temporary, temporary.open("wb") as file:
+        write_arrow(records(_of_one_kind(source.examples(counts)), keep, counts), file, parquet=False)
     content = digest(file_bytes(draft))
     path = draft.with_name(f"pairs-{content}.arrow")
     if path.exists() and digest(file_bytes(path)) == content:
@@ -200,63 +184,16 @@ def _stored(source: Source, strict: bool, keep: Sequence[str]) -> Dataset:
         draft.replace(path)
     notices.say(counts.describe_reading(source.name))
 
-    if 0 < filled["margin"] < counts.examples:
+    table = datasets.table.MemoryMappedTable.from_file(str(path))
+    missing = {name: table[name].null_count for name in table.column_names}
+    if missing.get("margin"):
         raise PrefPadError(
-            f'{source.name}: "margin" is missing from {counts.examples - filled["margin"]} of {counts.examples} pairs. '
+            f'{source.name}: "margin" is missing from {missing["margin"]} of {len(table)} pairs. '
             "Give every pair one, which may be 0, or set `columns` to margin= (with no column) to use none."
         )
-    partial = [name for name in _ALL_OR_NONE if 0 < filled[name] < counts.examples]
+    partial = [name for name in _ALL_OR_NONE if missing.get(name)]
     for name in partial:
-        notices.warn(f'{source.name}: "{name}" is left out, as only {filled[name]} of {counts.examples} pairs have it.')
+        filled = len(table) - missing[name]
+        notices.warn(f'{source.name}: "{name}" is left out, as only {filled} of {len(table)} pairs have it.')
     # `datasets` keys the results of `map` by this fingerprint, so it must follow the content and nothing else.
-    table = datasets.table.MemoryMappedTable.from_file(str(path))
-    dataset = datasets.Dataset(table, fingerprint=content)
-    dataset = dataset.remove_columns([name for name in _OPTIONAL if not filled[name] or name in partial])
-    for name, values in kept.items():
-        try:
-            column = pa.array(values)
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            notices.warn(f'{source.name}: "{name}" is kept as JSON text, as no one type fits its values.')
-            column = pa.array([json.dumps(value, default=str) for value in values])
-        dataset = dataset.add_column(name, column)
-    return dataset
-
-
-def _write(
-    source: Source, counts: RowCounts, path: Path, keep: Sequence[str], messages: pa.DataType
-) -> tuple[Counter[str], dict[str, list[object]]] | None:
-    """Return how many pairs fill each of TRL's columns, and the values in `keep`. None if `messages` is too narrow."""
-    kept: dict[str, list[object]] = {}
-    filled: Counter[str] = Counter()
-    pairs = _of_one_kind(source.examples(counts))
-    first = next(pairs)
-    texts = pa.string() if isinstance(first.prompt, str) else messages
-    schema = _schema(texts)
-    remaining = records(chain([first], pairs), keep, counts)
-    with path.open("wb") as file, pa.ipc.new_stream(file, schema) as writer:
-        while batch := _batch(remaining):
-            for name in dict.fromkeys([*kept, *(name for row in batch for name in row if name not in schema.names)]):
-                if name not in kept:
-                    kept[name] = [None] * filled["prompt"]
-                kept[name] += [record.pop(name, None) for record in batch]
-            filled.update(name for record in batch for name in record)
-            if texts is MESSAGES and needs_json(record[name] for record in batch for name in _TEXTS):
-                return None
-            writer.write_table(to_table(batch, schema))
-    return filled, kept
-
-
-def _batch(remaining: Iterator[Record]) -> list[Record]:
-    batch, size = list[Record](), 0
-    while len(batch) < _BATCH_ROWS and size < _BATCH_IMAGE_CHARS and (record := next(remaining, None)):
-        batch.append(record)
-        size += sum(len(address) for name in IMAGE_COLUMNS for address in record.get(name, ()))
-    return batch
-
-
-def _schema(texts: pa.DataType) -> pa.Schema:
-    from datasets import Features
-
-    types = dict.fromkeys(_TEXTS, texts) | {"tools": pa.string(), "chat_template_kwargs": pa.json_()}
-    types |= dict.fromkeys(NUMBERS, pa.float64()) | dict.fromkeys(IMAGE_COLUMNS, IMAGE_LIST)
-    return Features.from_arrow_schema(schema_of(types)).arrow_schema
+    return datasets.Dataset(table, fingerprint=content).remove_columns(partial)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice
+from typing import Any
 
 from prefpad.data.boundary import DIFFERENT_PROMPTS, EMPTY_REPLY
-from prefpad.data.contests import MISSING_REPLY, Contest, all_replies, contests, row_label
+from prefpad.data.contests import MISSING_REPLY, Reply, all_replies, contest_of, row_label
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.json_columns import keep_text, text_columns
 from prefpad.data.layout import PROMPT_ROLES, QUESTION_ROLES, ColumnMapping, DataLayout, Values, lookup, parse_columns
@@ -51,7 +52,9 @@ def examples_from_rows(
     wanted: Wanted = Wanted.EXAMPLES,
 ) -> Iterator[TextExample]:
     """Yield the usable examples of any rows, and enter all rows in `counts`. The examples are all of one kind."""
-    notices, current, mapping = notices or Notices(), None, parse_columns(columns)
+    notices = notices or Notices()
+    mapping = parse_columns(columns)
+    current = None
     reasons: dict[str, str] = {}  # images with the same fault are counted together, and the first is named
     find = partial(recognise, columns=mapping, needs_pairs=needs_pairs, wanted=wanted)
     for group, layout in _by_prompt(_with_layouts(iter(rows), find, notices)):
@@ -61,8 +64,11 @@ def examples_from_rows(
                     f"{group[0].origin}: this row's columns make pairs ({layout.describe()}), but the rows before it "
                     "are unpaired. Put each kind in its own file."
                 )
-            current, watch, counts.layout = layout, PromptWatch(layout, notices), layout.describe()
-            counts.kind, counts.used = layout.kind, layout.used
+            current = layout
+            watch = PromptWatch(layout, notices)
+            counts.layout = layout.describe()
+            counts.kind = layout.kind
+            counts.used = layout.used
             if wanted is Wanted.EXAMPLES and layout.ignores_label and mapping.keys().isdisjoint(("scores", "ranks")):
                 label = layout.roles["winner"][0]
                 notices.once(
@@ -153,10 +159,15 @@ def outcomes(rows: list[Values], layout: DataLayout, origin: Origin) -> Iterator
         elif layout.wanted is not Wanted.EXAMPLES:
             yield _unjudged(rows, layout, origin)
         elif layout.kind is DataKind.UNPAIRED:
-            replies, label = all_replies(rows, layout), row_label(values, layout)
-            yield with_row_settings(replace(row_example(values, layout, replies, origin), label=label), layout)
+            yield _example(values, layout, all_replies(rows, layout), origin, label=row_label(values, layout))
         else:
-            yield from (_outcome(contest, values, layout, origin) for contest in contests(rows, layout))
+            replies, found = contest_of(rows, layout)
+            for each in found:
+                yield (
+                    each
+                    if isinstance(each, str)
+                    else _pair(replies[each.better], replies[each.worse], values, layout, origin)
+                )
     except UnusableError as reason:
         yield str(reason)
     except MalformedError as error:
@@ -166,17 +177,14 @@ def outcomes(rows: list[Values], layout: DataLayout, origin: Origin) -> Iterator
 def _unjudged(rows: list[Values], layout: DataLayout, origin: Origin) -> TextExample:
     """The replies are read for a prompt too, as they may hold part of it. But it can do without them."""
     try:
-        return with_row_settings(row_example(rows[0], layout, all_replies(rows, layout), origin), layout)
+        return _example(rows[0], layout, all_replies(rows, layout), origin)
     except (UnusableError, MalformedError):
         if layout.wanted is Wanted.REPLIES or not layout.has("history", "input", *QUESTION_ROLES):
             raise
-        return with_row_settings(row_example(rows[0], layout, [], origin), layout)
+        return _example(rows[0], layout, [], origin)
 
 
-def _outcome(contest: Contest, values: Values, layout: DataLayout, origin: Origin) -> TextExample | str:
-    if isinstance(contest, str):
-        return contest
-    better, worse = contest
+def _pair(better: Reply, worse: Reply, values: Values, layout: DataLayout, origin: Origin) -> TextExample | str:
     if better.text is None or worse.text is None:
         return MISSING_REPLY
     found = {"score_chosen": better.score, "score_rejected": worse.score}
@@ -185,17 +193,17 @@ def _outcome(contest: Contest, values: Values, layout: DataLayout, origin: Origi
             found[role] = number(cell)
     numbers = {name: value for name, value in found.items() if value is not None}
     try:
-        example = row_example(values, layout, [better.text, worse.text], origin)
-        return with_row_settings(replace(example, numbers=numbers), layout)
+        return _example(values, layout, [better.text, worse.text], origin, numbers=numbers)
     except UnusableError as reason:
         return str(reason)
 
 
-def with_row_settings(example: TextExample, layout: DataLayout) -> TextExample:
-    """With the tools, the template's options and the images of its row."""
-    tools, cell = _tools(example.row, layout), layout.cell(example.row, "chat_template_kwargs")
-    if tools or cell:
-        example = replace(example, tools=tools, chat_template_kwargs=structure(cell, dict) if cell else None)
+def _example(values: Values, layout: DataLayout, replies: list[Text], origin: Origin, **judgment: Any) -> TextExample:
+    """These replies with the row's prompt, tools, options for the template, and images."""
+    example = row_example(values, layout, replies, origin)
+    tools = _tools(values, layout)
+    cell = layout.cell(values, "chat_template_kwargs")
+    example = replace(example, tools=tools, chat_template_kwargs=cell and structure(cell, dict), **judgment)
     return with_images(example, layout)
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -21,21 +21,27 @@ from prefpad.data.arrow_rows import dataset_bytes, dataset_rows, stream_rows
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.files import STANDARD_INPUT, file_bytes, file_rows, format_of, spool
 from prefpad.data.hub import HUB_NAME, HUB_PREFIX, hub_splits, is_hub_name
-from prefpad.data.layout import ColumnMapping, lookup, parse_columns
+from prefpad.data.layout import ColumnMapping, parse_columns
 from prefpad.data.pairs import HEAD_ROWS, examples_from_rows
 from prefpad.data.recognition import by_label, header_fit
 from prefpad.data.records import DataKind, HeaderTest, Reading, Row, TextExample, Wanted
-from prefpad.data.splits import Part, parts_of, split_named
-from prefpad.data.values import Cell, quoted
+from prefpad.data.splits import (
+    HELD_OUT,
+    has_split_column,
+    is_held_out,
+    parts_of,
+    pick_split,
+    split_columns,
+    split_files,
+    split_of,
+)
+from prefpad.data.values import quoted
 from prefpad.errors import PrefPadError
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict, IterableDataset
 
     SourceLike: TypeAlias = "str | os.PathLike[str] | Dataset | DatasetDict | IterableDataset | Source"
-
-HELD_OUT = "<held out>"  # as `split`: the first for testing or validation, or the default if there is none
-_SPLIT_COLUMN = re.compile(r"(?i)(?P<own>(data(set)?)?.?split(.?name)?|partition)|(?P<inside>metadata)|(sub)?set|fold")
 
 
 @dataclass(frozen=True)
@@ -58,18 +64,10 @@ class Source:
     def rows(self, is_header: HeaderTest | None = None) -> Iterator[Row]:
         """The rows as stored, before any layout is applied. By default, a table's header names replies or a prompt."""
         for row in self._all_rows(is_header or partial(header_fit, columns=self.columns)):
-            if self.part is None or (split := self.split_of(row)) == self.part:
+            if self.part is None or (split := split_of(row, self.columns.get("split"))) == self.part:
                 yield row
             elif split not in self.splits:
                 self.notices.once(split, f'{self.name}: the rows of the split "{split}" are left out.', notices.say)
-
-    def split_of(self, row: Row) -> str:
-        """By the row's `split` column. Whatever is not named as test or validation data is for training."""
-        for column, is_sure in _split_columns(tuple(row.values), self.columns.get("split")).items():
-            name = Cell(column, lookup(row.values, column)).meaning
-            if isinstance(name, str) and is_held_out(name := name.strip().lower()) and (is_sure or name.isalpha()):
-                return name
-        return "train"
 
     def _all_rows(self, is_header: HeaderTest) -> Iterator[Row]:
         if self.dataset is None:
@@ -176,32 +174,18 @@ def open_source(
     return found
 
 
-@lru_cache(maxsize=64)
-def _split_columns(names: tuple[str, ...], given: str | None) -> dict[str, bool]:
-    """The columns that may name a row's split, and whether that is all they can name. A `subset` may be a topic."""
-    if given is not None:
-        return {given: True} if given else {}
-    found = filter(None, map(_SPLIT_COLUMN.fullmatch, names))
-    return {match[0] + (".split" if match["inside"] else ""): bool(match["own"] or match["inside"]) for match in found}
-
-
 def _by_split_column(whole: Source, wanted: str | None) -> Source:
-    """A column that names test or validation rows divides the data. Only its first rows are searched for the column."""
+    """A column that names test or validation rows divides the data."""
+    given = whole.columns.get("split")
     if whole.dataset is not None and not hasattr(whole.dataset, "__len__"):  # a stream is not read ahead
-        may_have = _split_columns(tuple(whole.dataset.column_names or ["split"]), whole.columns.get("split"))
+        may_have = split_columns(tuple(whole.dataset.column_names or ["split"]), given)
         part = wanted if may_have and wanted != HELD_OUT and is_held_out(wanted or "") else None
         return replace(whole, part=part or "train", split=part or whole.split)
-    head = list(islice(whole.rows(), HEAD_ROWS))
-    columns = _split_columns(tuple({name: None for row in head for name in row.values}), whole.columns.get("split"))
-    has_column = "split" in whole.columns or any(
-        isinstance(name := Cell(column, lookup(row.values, column)).meaning, str) and (is_sure or split_named(name))
-        for column, is_sure in columns.items()
-        for row in head
-    )
-    splits = list(dict.fromkeys(map(whole.split_of, whole.rows()))) if has_column else []
+    has_column = has_split_column(list(islice(whole.rows(), HEAD_ROWS)), given)
+    splits = list(dict.fromkeys(split_of(row, given) for row in whole.rows())) if has_column else []
     if not any(map(is_held_out, splits)) or ("train" not in splits and whole.splits[1:]):
         return replace(whole, part=None if splits else "train")
-    part = _pick_split(whole.name, splits, wanted)
+    part = pick_split(whole.name, splits, wanted)
     split = whole.split if whole.split and part == "train" else part
     splits = list(dict.fromkeys([*whole.splits, *splits]))
     return replace(whole, name=f"{whole.name} ({part})", splits=splits, split=split, part=part)
@@ -224,8 +208,9 @@ def _from_dataset(data: object, name: str, split: str | None) -> Source:
     kinds = datasets.Dataset | datasets.IterableDataset
     if isinstance(data, Mapping) and data and all(isinstance(part, kinds) for part in data.values()):
         splits = [str(key) for key in data]
-        split = _pick_split(name, splits, split)
-        name, data = f"{name} ({split})", data[split]
+        split = pick_split(name, splits, split)
+        name = f"{name} ({split})"
+        data = data[split]
     elif not isinstance(data, kinds):
         raise PrefPadError(
             f"Cannot read pairs from {type(data).__name__!r}. Give a path, a Hub name or a `datasets` object; "
@@ -254,48 +239,8 @@ def _from_path(name: str, split: str | None, config: str | None) -> Source:
         raise PrefPadError(f"{name} is a device. Give a file or a folder, or pipe the data in and write - for it.")
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         return _from_dataset(_load_saved(path), name, split)
-    return _from_parts(name, parts_of(path), split)
-
-
-def _from_parts(name: str, parts: dict[str, Part], wanted: str | None) -> Source:
-    unnamed = parts.pop("", Part())
-    unreadable = {split: parts.pop(split) for split in list(parts) if not parts[split].files}
-    may_be_training = unnamed.left_out or not all(map(is_held_out, unreadable))
-    for part in unreadable.values():
-        unnamed.left_out |= part.left_out
-    if not parts:
-        return Source(name, files=_files(name, unnamed))
-    if unnamed.files and not any(split.startswith(("train", "filtered")) for split in parts):
-        parts, unnamed = {"train": unnamed, **parts}, Part()
-    if wanted is None and may_be_training and all(map(is_held_out, parts)):
-        raise PrefPadError(
-            f"{name} has no training data that can be read, and holds {_listed(unnamed.left_out)}. "
-            f"Give such a file by its own name, or set `split` to one of {quoted(parts)}."
-        )
-    split = _pick_split(name, list(parts), wanted)
-    part, name = parts[split], f"{name} ({split})"
-    if not is_held_out(split) or all(map(is_held_out, parts)):  # a run that reads two splits hears of these once
-        part.left_out |= unnamed.left_out | dict.fromkeys(unnamed.files, "its name gives no split")
-    return Source(name, files=_files(name, part), splits=list(parts), split=split)
-
-
-def _files(name: str, part: Part) -> tuple[Path, ...]:
-    if not part.files:
-        hint = f"Left out: {_listed(part.left_out)}. Give such a file by its own name" if part.left_out else ""
-        raise PrefPadError(
-            f"Found no JSON Lines, JSON, CSV, Parquet, Arrow or spreadsheet file at {name}. {hint or 'Check the path'}."
-        )
-    notices.say(f"{name}: reading {quoted(map(str, part.files), width=None)}.")
-    if part.left_out:
-        notices.warn(f"{name}: left out {_listed(part.left_out)}.")
-    return tuple(part.files)
-
-
-def _listed(left_out: dict[Path, str]) -> str:
-    by_reason: dict[str, list[str]] = {}
-    for path, reason in left_out.items():
-        by_reason.setdefault(reason, []).append(str(path))
-    return "; ".join(f"{quoted(paths, width=None)} ({reason})" for reason, paths in by_reason.items())
+    files, splits, split = split_files(name, parts_of(path), split)
+    return Source(f"{name} ({split})" if split else name, files=files, splits=splits, split=split)
 
 
 def _load_saved(folder: Path) -> Dataset | DatasetDict:
@@ -305,29 +250,6 @@ def _load_saved(folder: Path) -> Dataset | DatasetDict:
         return datasets.load_from_disk(str(folder))
     except (OSError, ValueError, KeyError, IndexError) as error:
         raise PrefPadError(f"Cannot load the saved dataset {folder}: {error}. Save it again.") from error
-
-
-def is_held_out(split: str) -> bool:
-    """Whether a split is named as test or validation data."""
-    return not split.startswith("train") and split_named(split) in ("test", "validation")
-
-
-def _pick_split(name: str, splits: list[str], wanted: str | None) -> str:
-    """The wanted split, or else the default one, whose rows may have a column that names the wanted one."""
-    if wanted == HELD_OUT:
-        wanted = next(filter(is_held_out, splits), None)
-    if wanted in splits:
-        return wanted
-    candidates = ["train"] if "train" in splits else [split for split in splits if split.startswith("train")] or splits
-    if set(candidates) == {"raw", "filtered"}:  # RewardBench
-        candidates = ["filtered"]
-    if len(candidates) > 1:
-        raise PrefPadError(f"{name} has several splits. Set `split` to one of {quoted(splits)}.")
-    if len(splits) > 1 and not wanted:
-        notices.say(f'{name} has the splits {quoted(splits)}; reading "{candidates[0]}".')
-    elif is_held_out(candidates[0]) and not wanted:
-        notices.warn(f'{name} has no training split; reading its only one, "{candidates[0]}".')
-    return candidates[0]
 
 
 def _refuse_hub_options(name: str, **options: str | None) -> None:

@@ -13,7 +13,8 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from trl import get_peft_config as lora_config
 from trl import get_quantization_config as bnb_config
 
-from prefpad.data.source import HELD_OUT, Source, called, is_held_out, open_source
+from prefpad.data.source import Source, called, open_source
+from prefpad.data.splits import HELD_OUT, is_held_out
 from prefpad.encode.prepared import is_prepared
 from prefpad.errors import PrefPadError
 from prefpad.guard import check_folder

@@ -22,7 +22,7 @@ from prefpad.atomic import writing_to
 from prefpad.collate.sampler import hold_out
 from prefpad.data import Source, open_source
 from prefpad.data.counts import RowCounts
-from prefpad.data.source import HELD_OUT
+from prefpad.data.splits import HELD_OUT
 from prefpad.encode.chat.template import PLAIN_FORM, own_template, provide_template
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.images import ImageEncoder

@@ -220,7 +220,7 @@ def test_a_row_is_hashed_once_and_waits_in_one_file(prefpad, tmp_path, monkeypat
     key = f"{Identity.of_text(example_from_row(row('B'), Origin('', 0))).whole():016x}"
     write_rows(tmp_path / "s.jsonl", [{"hash": key, "margin": 1}])
     monkeypatch.setattr(Identity, "of_text", hashed := Mock(wraps=Identity.of_text))
-    monkeypatch.setattr("prefpad.clean.output.TemporaryFile", opened := Mock(wraps=TemporaryFile))
+    monkeypatch.setattr("prefpad.data.storage.TemporaryFile", opened := Mock(wraps=TemporaryFile))
     assert prefpad("convert", "a.jsonl", "--drop", "duplicates", "--scores", "s.jsonl", "-o", "b.parquet")[0] == 0
     assert pq.read_table("b.parquet")["prompt"].to_pylist() == ["A", "B"]
     assert (hashed.call_count, opened.call_count) == (3, 1)

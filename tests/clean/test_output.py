@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from prefpad import load_pairs
-from prefpad.clean import output
+from prefpad.data import storage
 from tests.encode.samples import write_rows
 from tests.report.rows import row, turn
 
@@ -33,7 +33,7 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def a_batch_for_each_row(monkeypatch):
-    monkeypatch.setattr(output, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(storage, "_BATCH_BYTES", 1)
 
 
 @pytest.mark.parametrize("rows", CASES.values(), ids=CASES)
@@ -55,10 +55,10 @@ def test_a_kept_column_gets_a_type_that_fits_all_its_rows(prefpad, tmp_path, not
     }
     write_rows(tmp_path / "a.jsonl", [row(**{name: both[at] for name, both in columns.items()}) for at in (0, 1)])
     assert prefpad("convert", "a.jsonl", "--keep-columns", "all", "-o", "b.parquet")[0] == 0
-    found = output.pq.read_table("b.parquet").to_pydict()
+    found = storage.pq.read_table("b.parquet").to_pydict()
     assert (found["late"], found["number"], found["mixed"]) == ([None, "x"], [1, 2.5], ["1", '"x"'])
     assert found["meta"] == [{"a": 1, "b": None}, {"a": None, "b": "x"}]
-    assert notices().count('"mixed" is written as JSON text') == 1
+    assert notices().count('"mixed" is kept as JSON text') == 1
 
 
 def test_text_and_chat_cannot_share_a_parquet_file(prefpad, tmp_path):
