@@ -135,7 +135,7 @@ def evaluate(args: argparse.Namespace, model: str, folder: Path) -> Path:
 
 def log_probs(model: str, trained: str, scores: Path) -> np.ndarray:
     """Of each reply, encoded as `trained` was trained. A cut reply never drew the tokens that close it."""
-    from prefpad.cli.encode_options import for_model
+    from prefpad.cli.options import EncodeOptions
     from prefpad.data import open_source
     from prefpad.data.counts import RowCounts
     from prefpad.data.records import CUT, FINISH_REASONS
@@ -151,9 +151,8 @@ def log_probs(model: str, trained: str, scores: Path) -> np.ndarray:
 
     saved = run_settings(trained).encoding
     assert saved is not None
-    tokenizer, settings, images = for_model(
-        trained, max_length=0, quiet=True, system_prompt=saved.system_prompt, as_chat=saved.as_chat
-    )
+    options = EncodeOptions(max_length=0, system_prompt=saved.system_prompt, as_chat=saved.as_chat)
+    tokenizer, settings, images = options.for_model(trained, quiet=True)
     scorer = SavedModelScorer(model, None, tokenizer, TokenHead(), Placement(), Limits(8192), images=images)
     encoder, counts, found = Encoder(tokenizer, settings, images), RowCounts(strict=True), []
     ends = end_tokens(scorer.runner.scorer.model, tokenizer)

@@ -6,18 +6,22 @@ from typing import Annotated
 
 import typer
 
-from prefpad.cli import source_options as reading
-from prefpad.cli.given import given, refuse_given
+from prefpad.cli.flags import Flags, given, refuse_given, with_groups
+from prefpad.cli.options import (
+    SourceOptions,
+)
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 
-_DATA = ("data", "split", "config", "columns", "text_encoding")
+_DATA = ("data", "split", "config", "columns", "encoding")
 
 
+@with_groups
 def compare(
     context: typer.Context,
     a: Annotated[str, typer.Argument(help="The baseline: a file from `prefpad score` or `prefpad rank --scores`.")],
     b: Annotated[str, typer.Argument(help="A file of the same kind, on the same pairs or prompts.")],
+    reading: Annotated[SourceOptions, Flags(without=("strict",))],
     by: Annotated[str, typer.Option(metavar="COLUMN", help="Also compare each value of this column.")] = "subset",
     html: Annotated[
         Path | None,
@@ -28,10 +32,6 @@ def compare(
         str | None,
         typer.Option(metavar="SOURCE", help="The pairs, for the page's text. By default, the file that was scored."),
     ] = None,
-    split: reading.SplitOption = None,
-    config: reading.ConfigOption = None,
-    columns: reading.ColumnsOption = None,
-    text_encoding: reading.EncodingOption = None,
 ) -> None:
     """Say whether B is better than A: in accuracy on the same pairs, or in win rate on the same prompts."""
     from prefpad.guard import check_file, new_file
@@ -41,7 +41,7 @@ def compare(
 
     if html is None:
         refuse_given(context, _DATA, "without --html.")
-    comparison = ScoreComparison(*(ScoreFile.read(reading.open_data(name, None, None, None), by) for name in (a, b)))
+    comparison = ScoreComparison(*(ScoreFile.read(SourceOptions().open(name), by) for name in (a, b)))
     if given(context, ["by"]) and not comparison.by_subset[0]:
         remedy = "Name one of their columns" if comparison.samples else "Give --by to `prefpad score`, and none here"
         raise PrefPadError(f'No row of {a} and {b} has a "{by}". {remedy}.')
@@ -58,7 +58,7 @@ def compare(
         print(words.headline(comparison))
         print_sections([words.table(comparison)], sys.stdout)
     if html is not None:
-        pairs = reading.open_unprepared(data, split, config, columns, text_encoding) if data else None
+        pairs = reading.open_unprepared(data) if data else None
         with new_file(html) as temporary:
             temporary.write_text(words.comparison_as_html(comparison, pairs), encoding="utf-8")
         say(f"Wrote {html}.")

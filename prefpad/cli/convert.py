@@ -8,16 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from prefpad import notices
-from prefpad.cli import encode_options as encoding
-from prefpad.cli.given import refuse_given
-from prefpad.cli.source_options import (
-    ColumnsOption,
-    ConfigOption,
-    EncodingOption,
+from prefpad.cli.flags import Flags, refuse_given, with_groups
+from prefpad.cli.options import (
+    EncodeOptions,
     SourceArgument,
-    SplitOption,
-    StrictOption,
-    open_data,
+    SourceOptions,
 )
 from prefpad.errors import PrefPadError
 
@@ -26,9 +21,14 @@ def _cleaning(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="Cleaning")
 
 
+@with_groups
 def convert(
     context: typer.Context,
     source: SourceArgument,
+    reading: SourceOptions,
+    encoding: Annotated[
+        EncodeOptions, Flags(without=("max_prompt_length", "prompt_truncation", "overlong", "framing"))
+    ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Write this .jsonl, .jsonl.gz or .parquet file instead of printing."),
@@ -45,18 +45,6 @@ def convert(
         list[str] | None, _cleaning("SOURCE", "Drop prompts that this evaluation data has. It can be repeated.")
     ] = None,
     model: Annotated[str | None, _cleaning("NAME", "Compare and measure pairs in this model's tokens.")] = None,
-    split: SplitOption = None,
-    config: ConfigOption = None,
-    columns: ColumnsOption = None,
-    text_encoding: EncodingOption = None,
-    strict: StrictOption = False,
-    task: encoding.TaskOption = encoding.Task.DPO,
-    max_length: encoding.MaxLengthOption = 1024,
-    chat_template: encoding.ChatTemplateOption = None,
-    system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = None,
-    processor_kwargs: encoding.ProcessorOption = None,
-    trust_remote_code: encoding.TrustRemoteCodeOption = False,
 ) -> None:
     """Write preference data in TRL's form, and drop duplicates, contradictions and other unwanted pairs on request."""
     from prefpad.clean import drops
@@ -69,39 +57,31 @@ def convert(
     from prefpad.progress import tracked
 
     kinds = drops.parse_kinds(drop or ())
-    options: dict[str, Any] = {
-        "task": task,
-        "max_length": max_length,
-        "chat_template": chat_template,
-        "system_prompt": system_prompt,
-        "as_chat": as_chat,
-        "processor_kwargs": processor_kwargs,
-        "trust_remote_code": trust_remote_code,
-    }
     if drops.OVERLONG not in kinds:
         refuse_given(context, ["max_length"], "without --drop overlong. Add that, with --model.")
     elif model is None:
         raise PrefPadError("--drop overlong counts tokens. Add --model, and --max-length unless that is 1024.")
     if model is None:
-        refuse_given(context, options, "without a tokenizer. Add --model.")
+        refuse_given(context, vars(encoding), "without a tokenizer. Add --model.")
     if scores is None:
         refuse_given(context, ["min_margin"], "without margins. Add --scores, with a file from `prefpad score`.")
     elif math.isnan(min_margin):
         raise PrefPadError("--min-margin is not a number. Give one such as 0 or -0.5.")
 
-    opened, counts = open_data(source, split, config, columns, text_encoding), RowCounts(strict=strict)
+    opened = reading.open(source)
+    counts = RowCounts(strict=reading.strict)
     if output is not None:
         check_format(output)
         check_file(output, reads=[source, *opened.files, *(exclude_prompts or ()), scores])
     margins = None if scores is None else drops.LowMargins(scores, min_margin)
     tests: list[drops.Test] = [margins] if margins else []
     if exclude_prompts:
-        tests = [*(drops.HeldOutPrompts(name, opened.columns, text_encoding) for name in exclude_prompts), *tests]
+        tests = [*(drops.HeldOutPrompts(name, opened.columns, reading.encoding) for name in exclude_prompts), *tests]
     examples = opened.examples(counts)
     examples = examples if output is None else tracked(examples, f"Reading {opened.name}")
     candidates: Iterator[drops.Candidate] = map(drops.Candidate, examples)
     if model is not None:
-        tokenizer, settings, images = encoding.for_model(model, **options)
+        tokenizer, settings, images = encoding.for_model(model)
         candidates = drops.tokenized(
             examples, tokenizer, settings, counts, drop_overlong=drops.OVERLONG in kinds, processor=images
         )

@@ -5,107 +5,70 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from prefpad import notices
-from prefpad.cli import encode_options as encoding
-from prefpad.cli.given import flag, given, refuse_given
-from prefpad.cli.source_options import (
-    ColumnsOption,
-    ConfigOption,
-    EncodingOption,
+from prefpad.cli.flags import Flags, flag, given, refuse_given, with_groups
+from prefpad.cli.options import (
+    EncodeOptions,
     SourceArgument,
-    SplitOption,
-    StrictOption,
-    open_data,
+    SourceOptions,
+    panel,
 )
 from prefpad.errors import PrefPadError
 
 if TYPE_CHECKING:
     from prefpad.report.records import DataReport
 
-_PANEL = "Output"
+_output = panel("Output")
 
 
+@with_groups
 def inspect(
     context: typer.Context,
     source: SourceArgument,
+    reading: SourceOptions,
+    encoding: Annotated[EncodeOptions, Flags(without=("framing",))],
     model: Annotated[str | None, typer.Option(help="Count in this model's tokens. No weights are loaded.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Pairs in a batch on one device, for the token slots.")] = 8,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON object instead of tables.", rich_help_panel=_PANEL)
-    ] = False,
-    all_lines: Annotated[
-        bool, typer.Option("--all-lines", help="List every line of a finding in the JSON.", rich_help_panel=_PANEL)
-    ] = False,
-    html: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", dir_okay=False, help="Also write a page with plots.", rich_help_panel=_PANEL),
-    ] = None,
-    example: Annotated[
-        int | None, typer.Option(metavar="LINE", min=0, help="Show the pair at this line.", rich_help_panel=_PANEL)
-    ] = None,
-    split: SplitOption = None,
-    config: ConfigOption = None,
-    columns: ColumnsOption = None,
-    text_encoding: EncodingOption = None,
-    strict: StrictOption = False,
-    task: encoding.TaskOption = encoding.Task.DPO,
-    max_length: encoding.MaxLengthOption = 1024,
-    max_prompt_length: encoding.MaxPromptLengthOption = None,
-    prompt_truncation: encoding.PromptTruncationOption = encoding.PromptTruncation.START,
-    overlong: encoding.OverlongOption = encoding.Overlong.TRUNCATE,
-    chat_template: encoding.ChatTemplateOption = None,
-    system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = None,
-    processor_kwargs: encoding.ProcessorOption = None,
-    trust_remote_code: encoding.TrustRemoteCodeOption = False,
+    as_json: Annotated[bool, _output("Print one JSON object instead of tables.", "--json")] = False,
+    all_lines: Annotated[bool, _output("List every line of a finding in the JSON.", "--all-lines")] = False,
+    html: Annotated[Path | None, _output("Also write a page with plots.", metavar="FILE", dir_okay=False)] = None,
+    example: Annotated[int | None, _output("Show the pair at this line.", metavar="LINE", min=0)] = None,
 ) -> None:
     """Show what training would make of preference data: rows kept, skipped and cut, lengths, and an example."""
     from prefpad.guard import check_file, new_file
     from prefpad.report import as_html, as_json_text, print_report, survey_text, survey_tokens
     from prefpad.report.sections import clean_command
 
-    options: dict[str, Any] = {
-        "task": task,
-        "max_length": max_length,
-        "max_prompt_length": max_prompt_length,
-        "prompt_truncation": prompt_truncation,
-        "overlong": overlong,
-        "chat_template": chat_template,
-        "system_prompt": system_prompt,
-        "as_chat": as_chat,
-        "processor_kwargs": processor_kwargs,
-        "trust_remote_code": trust_remote_code,
-    }
     if model is None:
-        refuse_given(context, [*options, "batch_size"], "without a tokenizer. Add --model.")
+        refuse_given(context, [*vars(encoding), "batch_size"], "without a tokenizer. Add --model.")
     if not as_json:
         refuse_given(context, ["all_lines"], "in the tables. Add --json.")
     _refuse_prepared(source)
     with redirect_stdout(sys.stderr):  # whatever a library prints must not get into the JSON
-        opened = open_data(source, split, config, columns, text_encoding)
+        opened = reading.open(source)
         check_file(html, reads=[source, *opened.files])
         if model is None:
-            report = survey_text(opened, strict=strict, example=example, all_lines=all_lines)
+            report = survey_text(opened, strict=reading.strict, example=example, all_lines=all_lines)
         else:
-            tokenizer, settings, images = encoding.for_model(model, **options)
+            tokenizer, settings, images = encoding.for_model(model)
             report = survey_tokens(
                 opened,
                 tokenizer,
                 settings,
                 model=model,
-                task=str(task),
-                positions=_positions(model, trust_remote_code),
+                task=encoding.task,
+                positions=_positions(model, encoding.trust_remote_code),
                 batch_size=batch_size,
-                strict=strict,
+                strict=reading.strict,
                 example=example,
                 all_lines=all_lines,
                 processor=images,
             )
-            report = _with_layout(report, model, trust_remote_code)
+            report = _with_layout(report, model, encoding.trust_remote_code)
     report = replace(report, clean_command=clean_command(report, source, _words_for_convert(context)))
     if html:
         with new_file(html) as temporary:
@@ -121,12 +84,11 @@ def inspect(
 def _words_for_convert(context: typer.Context) -> list[str]:
     """The options that were typed, and that decide which examples are found and which of them are equal."""
     reading = ("split", "config", "columns", "model", "task", "chat_template", "system_prompt", "processor_kwargs")
-    words = [
-        word for name in given(context, [*reading, "text_encoding"]) for word in (flag(name), str(context.params[name]))
-    ]
+    typed = given(context, [*reading, "encoding"])
+    words = [word for name in typed for word in (flag(context, name), str(context.params[name]))]
     if context.params["as_chat"] is False:
         words.append("--no-as-chat")
-    return words + [flag(name) for name in ("as_chat", "trust_remote_code") if context.params[name]]
+    return words + [flag(context, name) for name in ("as_chat", "trust_remote_code") if context.params[name]]
 
 
 def _refuse_prepared(source: str) -> None:

@@ -1,59 +1,58 @@
 """`prefpad merge`: an adapter and its base model as one folder that plain transformers loads."""
 
+from dataclasses import replace
+from os.path import expanduser
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from prefpad.cli import encode_options as encoding
-from prefpad.cli import model_options as weights
+from prefpad.cli.flags import Flags, with_groups
+from prefpad.cli.options import (
+    Dtype,
+    PlacementOptions,
+)
 from prefpad.errors import PrefPadError
 from prefpad.notices import printable, say
 
-if TYPE_CHECKING:
-    from prefpad.models.placement import Placement
 
-
+@with_groups
 def merge(
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="A run's folder, a checkpoint or a Hub name.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    weights: Annotated[PlacementOptions, Flags(without=("dtype", "load_in_4bit"))],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is in that folder.")] = False,
     model: Annotated[
         str | None, typer.Option(help="The base model. By default, the one that the adapter names.")
     ] = None,
     dtype: Annotated[
-        weights.Dtype | None,
+        Dtype | None,
         typer.Option(help="Of the saved weights. By default the base's, or float32 if that would lose training."),
     ] = None,
     load_in_4bit: Annotated[
         bool | None,
         typer.Option(help="Merge into the quantized weights' values, as QLoRA saw them. By default, as the run did."),
     ] = None,
-    allow_mismatch: weights.MismatchOption = False,
-    device: weights.DeviceOption = None,
-    trust_remote_code: encoding.TrustRemoteCodeOption = False,
 ) -> None:
     """Write a full model with its tokenizer, and check that it scores as the adapter does."""
-    adapter, output = _local(adapter), output.expanduser()
     from prefpad.guard import check_folder, only_writer
 
+    output = output.expanduser()
     check_folder(output, models=[model])
     with only_writer(output):
         _check_output(output, overwrite)
-        from prefpad.models.placement import Placement
-
-        placement = Placement(device, dtype and dtype.value, load_in_4bit, trust_remote_code, allow_mismatch)
-        _merge(adapter, model and _local(model), output, placement)
+        weights = replace(weights, dtype=dtype, load_in_4bit=load_in_4bit)
+        _merge(expanduser(adapter), model and expanduser(model), output, weights)
 
 
-def _merge(adapter: str, base: str | None, output: Path, placement: "Placement") -> None:
+def _merge(adapter: str, base: str | None, output: Path, weights: PlacementOptions) -> None:
     from prefpad.guard import check_folder
     from prefpad.models.merging import Merger
 
-    merger = Merger(adapter, base, placement)
+    merger = Merger(adapter, base, weights.placement())
     settings = merger.settings
     check_folder(output, models=[merger.base_name, merger.recorded_base])
-    if settings.quantization is not None and not placement.quantizes(settings):
+    if settings.quantization is not None and not merger.placement.quantizes(settings):
         say("The adapter was trained on quantized weights. It is merged into, and compared on, the original ones.")
     found = merger.write(output)
     kind = "reward" if merger.reward else "language"
@@ -65,10 +64,6 @@ def _merge(adapter: str, base: str | None, output: Path, placement: "Placement")
     )
     if settings.encoding and settings.encoding.system_prompt:
         say(f"It was trained with the system prompt {settings.encoding.system_prompt!r}, so give it that one.")
-
-
-def _local(name: str) -> str:
-    return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
 def _check_output(output: Path, overwrite: bool) -> None:

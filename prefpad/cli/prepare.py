@@ -8,86 +8,43 @@ from typing import Annotated
 import typer
 
 from prefpad import notices
-from prefpad.cli.encode_options import (
-    AsChatOption,
-    ChatTemplateOption,
-    MaxLengthOption,
-    MaxPromptLengthOption,
-    Overlong,
-    OverlongOption,
-    ProcessorOption,
-    PromptTruncation,
-    PromptTruncationOption,
-    SystemPromptOption,
-    Task,
-    TaskOption,
-    TrustRemoteCodeOption,
-    for_model,
-)
-from prefpad.cli.source_options import (
-    ColumnsOption,
-    ConfigOption,
-    EncodingOption,
+from prefpad.cli.flags import Flags, with_groups
+from prefpad.cli.options import (
+    EncodeOptions,
     SourceArgument,
-    SplitOption,
-    StrictOption,
-    open_unprepared,
+    SourceOptions,
 )
 from prefpad.errors import PrefPadError
 
 
+@with_groups
 def prepare(
     source: SourceArgument,
+    reading: SourceOptions,
+    encoding: Annotated[EncodeOptions, Flags(without=("framing",))],
     model: Annotated[str, typer.Option("--model", help="A Hub name or a folder. Its weights are not loaded.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what was prepared there before.")] = False,
-    split: SplitOption = None,
-    config: ConfigOption = None,
-    columns: ColumnsOption = None,
-    text_encoding: EncodingOption = None,
-    strict: StrictOption = False,
-    max_length: MaxLengthOption = 1024,
-    max_prompt_length: MaxPromptLengthOption = None,
-    prompt_truncation: PromptTruncationOption = PromptTruncation.START,
-    overlong: OverlongOption = Overlong.TRUNCATE,
-    chat_template: ChatTemplateOption = None,
-    system_prompt: SystemPromptOption = None,
-    as_chat: AsChatOption = None,
-    processor_kwargs: ProcessorOption = None,
-    task: TaskOption = Task.DPO,
-    trust_remote_code: TrustRemoteCodeOption = False,
 ) -> None:
     """Tokenize preference data into a folder, with fingerprints of the tokenizer, the source and the settings."""
     from prefpad.encode.prepared import prepare_into
     from prefpad.guard import check_folder
 
-    opened = open_unprepared(source, split, config, columns, text_encoding)
+    opened = reading.open_unprepared(source)
     check_folder(output.expanduser(), models=[model])
     path = os.path.expanduser(source)
     if os.path.isdir(path) and output.expanduser().resolve().is_relative_to(Path(path).resolve()):
         raise PrefPadError(f"{output} is inside {source}, and would be read as part of it. Choose a folder outside.")
-    tokenizer, settings, images = for_model(
-        model,
-        task=task,
-        max_length=max_length,
-        max_prompt_length=max_prompt_length,
-        prompt_truncation=prompt_truncation,
-        overlong=overlong,
-        chat_template=chat_template,
-        system_prompt=system_prompt,
-        as_chat=as_chat,
-        processor_kwargs=processor_kwargs,
-        trust_remote_code=trust_remote_code,
-    )
+    tokenizer, settings, images = encoding.for_model(model)
     reopen = None
     if opened.files or os.path.isdir(path):  # a pipe cannot be read again
         here = os.getcwd() if os.path.exists(path) else glob.escape(os.getcwd())
         absolute = os.path.normpath(os.path.join(here, path))
-        reopen = {"source": absolute, "split": split, "config": config, "columns": opened.columns}
-        if text_encoding:
-            reopen["encoding"] = text_encoding
+        reopen = {"source": absolute, "split": reading.split, "config": reading.config, "columns": opened.columns}
+        if reading.encoding:
+            reopen["encoding"] = reading.encoding
     prepared = prepare_into(
-        output, opened, tokenizer, settings, reopen=reopen, strict=strict, overwrite=overwrite, processor=images
+        output, opened, tokenizer, settings, reopen=reopen, strict=reading.strict, overwrite=overwrite, processor=images
     )
     notices.say(prepared.counts.describe(opened.name))
     notices.say(f"{output} is up to date." if prepared.reused else f"Wrote {output}.")

@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefpad.cli import encode_options as encoding
-from prefpad.cli import model_options as weights
-from prefpad.cli import source_options as reading
-from prefpad.cli.given import given, refuse_given
+from prefpad.cli.flags import Flags, refuse_given, with_groups
+from prefpad.cli.options import (
+    EncodeOptions,
+    ModelOptions,
+    SourceArgument,
+    SourceOptions,
+    panel,
+)
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 
@@ -20,14 +24,18 @@ if TYPE_CHECKING:
     from prefpad.data.records import TextExample
     from prefpad.loop.ranking import Pairing
 
-_PAIRS = "Pairs"
+_pairs = panel("Pairs")
+_CUTTING = ("max_prompt_length", "prompt_truncation", "overlong")
 _BIASED = 0.6
 
 
+@with_groups
 def rank(
     context: typer.Context,
-    source: reading.SourceArgument,
-    models: weights.ModelOption,
+    source: SourceArgument,
+    weights: ModelOptions,
+    reading: SourceOptions,
+    encoding: Annotated[EncodeOptions, Flags(without=("task", *_CUTTING), max_length=4096)],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The pairs, in place of standard output.")
     ] = None,
@@ -36,37 +44,12 @@ def rank(
         typer.Option(metavar="FILE", help="Write every reply's score, for `prefpad compare`. Without -o, only those."),
     ] = None,
     label: Annotated[str | None, typer.Option(help="The label to reward, if the model has several.")] = None,
-    all_pairs: Annotated[
-        bool, typer.Option("--all-pairs", help="Every pair of a prompt's replies.", rich_help_panel=_PAIRS)
-    ] = False,
-    min_margin: Annotated[
-        float, typer.Option(min=0, help="Leave out pairs whose scores are closer.", rich_help_panel=_PAIRS)
-    ] = 0.0,
-    kto: Annotated[
-        bool, typer.Option("--kto", help="Write labelled replies in place of pairs.", rich_help_panel=_PAIRS)
-    ] = False,
-    keep_cut: Annotated[
-        bool, typer.Option("--keep-cut", help="Also pair the replies that were cut.", rich_help_panel=_PAIRS)
-    ] = False,
+    all_pairs: Annotated[bool, _pairs("Every pair of a prompt's replies.", "--all-pairs")] = False,
+    min_margin: Annotated[float, _pairs("Leave out pairs whose scores are closer.", min=0)] = 0.0,
+    kto: Annotated[bool, _pairs("Write labelled replies in place of pairs.", "--kto")] = False,
+    keep_cut: Annotated[bool, _pairs("Also pair the replies that were cut.", "--keep-cut")] = False,
     batch_size: Annotated[int, typer.Option(help="Prompts that are planned together.", min=1)] = 64,
     max_batch_tokens: Annotated[int, typer.Option(help="The most token slots in one pass.", min=1)] = 8192,
-    adapters: weights.AdapterOption = None,
-    device: weights.DeviceOption = None,
-    dtype: weights.DtypeOption = None,
-    load_in_4bit: weights.FourBitOption = None,
-    allow_mismatch: weights.MismatchOption = False,
-    trust_remote_code: encoding.TrustRemoteCodeOption = False,
-    split: reading.SplitOption = None,
-    config: reading.ConfigOption = None,
-    columns: reading.ColumnsOption = None,
-    text_encoding: reading.EncodingOption = None,
-    strict: reading.StrictOption = False,
-    max_length: encoding.MaxLengthOption = 4096,
-    chat_template: encoding.ChatTemplateOption = None,
-    system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = None,
-    processor_kwargs: encoding.ProcessorOption = None,
-    framing: weights.FramingOption = None,
 ) -> None:
     """Score each prompt's replies with a reward model, and write the best and the worst as a pair."""
     from prefpad.clean.output import check_format, image_folder, json_line, write
@@ -75,13 +58,12 @@ def rank(
     from prefpad.data.records import REPLIES, REWARD_MODEL, SCORES
     from prefpad.data.source import read_candidates
     from prefpad.encode.encoder import Encoder
-    from prefpad.engine.inference import SavedModelScorer, head_of
+    from prefpad.engine.inference import SavedModelScorer
     from prefpad.engine.memory.plan import Limits
     from prefpad.guard import check_file, new_file
     from prefpad.loop.ranking import Pairing, reward_head, score_replies
     from prefpad.loop.records import as_written, candidates_record
     from prefpad.models.loading import load_config, run_settings
-    from prefpad.models.placement import Placement
     from prefpad.progress import tracked
 
     only_scores = scores is not None and output is None
@@ -89,34 +71,27 @@ def rank(
         refuse_given(context, ("all_pairs", "min_margin", "kto", "keep_cut"), "in the scores. For pairs, add -o.")
     if math.isnan(min_margin):
         raise PrefPadError("--min-margin is not a number. Give one such as 0.5.")
-    model, adapter = weights.only_one("--model", models) or "", weights.only_one("--adapter", adapters)
-    data, name = reading.open_unprepared(source, split, config, columns, text_encoding), adapter or model
+    name = weights.name
+    data = reading.open_unprepared(source)
     if output is not None:
         check_format(output)
     if scores is not None and scores.suffix.lower() in (".gz", ".parquet", ".csv"):
         raise PrefPadError(f"The scores are JSON Lines, which {scores} does not suggest. End it in .jsonl.")
     check_file(output, scores, reads=[source, *data.files])
-    next(read_candidates(data, RowCounts(strict=strict), replies=True))  # the wrong file shows before the model loads
-    if head_of(model, adapter, trust_remote_code=trust_remote_code).generates:
+    # The wrong file shows before the model loads.
+    next(read_candidates(data, RowCounts(strict=reading.strict), replies=True))
+    if weights.head().generates:
         raise PrefPadError(f"{name} is a language model. Name a reward model, which is a sequence classifier.")
-    head = reward_head(name, load_config(model, trust_remote_code=trust_remote_code), label)
-    options: dict[str, Any] = {"max_length": max_length, "system_prompt": system_prompt, "as_chat": as_chat}
-    tokenizer, settings, images = encoding.for_model(
-        model,
-        adapter,
-        task=encoding.Task.REWARD,
-        chat_template=chat_template,
-        processor_kwargs=processor_kwargs,
-        framing=framing,
-        trust_remote_code=trust_remote_code,
-        **encoding.as_trained(options, given(context, options), run_settings(name).encoding),
-    )
-    placement = Placement(device, dtype and dtype.value, load_in_4bit, trust_remote_code, allow_mismatch)
+    head = reward_head(name, load_config(weights.names[0], trust_remote_code=weights.trust_remote_code), label)
+    encoding = encoding.as_trained(context, run_settings(name).encoding)
+    tokenizer, settings, images = encoding.for_model(*weights.names, task="reward")
     limits = Limits(max_batch_tokens, max_length=settings.max_length)
-    judge = SavedModelScorer(model, adapter, tokenizer, head, placement, limits, images=images)
+    judge = SavedModelScorer(*weights.names, tokenizer, head, weights.placement(), limits, images=images)
     judge.prepare()
-    counts, pairing = RowCounts(strict=strict), Pairing(all_pairs, min_margin, kto, keep_cut)
-    examples, encoder = read_candidates(data, counts, replies=True), Encoder(tokenizer, settings, images)
+    counts = RowCounts(strict=reading.strict)
+    pairing = Pairing(all_pairs, min_margin, kto, keep_cut)
+    examples = read_candidates(data, counts, replies=True)
+    encoder = Encoder(tokenizer, settings, images)
     judged_by = name if label is None else f"{name} (label {head.label})"
 
     def paired() -> Iterator["TextExample"]:

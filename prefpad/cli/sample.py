@@ -11,10 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from prefpad.cli import encode_options as encoding
-from prefpad.cli import model_options as weights
-from prefpad.cli import source_options as reading
-from prefpad.cli.given import given, refuse_given
+from prefpad.cli.flags import Flags, refuse_given, with_groups
+from prefpad.cli.options import (
+    EncodeOptions,
+    ModelOptions,
+    SourceArgument,
+    SourceOptions,
+    panel,
+)
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 
@@ -23,14 +27,19 @@ if TYPE_CHECKING:
     from prefpad.data.counts import RowCounts
     from prefpad.loop.journal import Journal
 
-_SERVER = "Server"
-_LOCAL = ("adapter", "batch_size", "chat_template", "processor_kwargs", "device", "dtype", "load_in_4bit")
+_server = panel("Server")
+_PROMPTING = ("system_prompt", "as_chat")
+_TEMPLATE = ("chat_template", "processor_kwargs")
+_LOCAL = ("adapters", "batch_size", *_TEMPLATE, "device", "dtype", "load_in_4bit", "allow_mismatch")
 
 
+@with_groups
 def sample(
     context: typer.Context,
-    source: reading.SourceArgument,
-    models: weights.ModelOption,
+    source: SourceArgument,
+    weights: ModelOptions,
+    reading: SourceOptions,
+    encoding: Annotated[EncodeOptions, Flags(only=(*_PROMPTING, *_TEMPLATE, "trust_remote_code"))],
     output: Annotated[Path, typer.Option("--output", "-o", help="A .jsonl, .jsonl.gz or .parquet file.")],
     n: Annotated[int, typer.Option("-n", "--replies", min=1, max=256, help="Replies to each prompt.")] = 4,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="A longer reply is cut, and marked.")] = 512,
@@ -40,30 +49,14 @@ def sample(
     batch_size: Annotated[int, typer.Option(min=1, help="Replies that are generated together.")] = 64,
     endpoint: Annotated[
         str | None,
-        typer.Option(
+        _server(
+            "An OpenAI-compatible server. Its key is PREFPAD_API_KEY, or OPENAI_API_KEY for OpenAI's own.",
             metavar="URL",
-            help="An OpenAI-compatible server. Its key is PREFPAD_API_KEY, or OPENAI_API_KEY for OpenAI's own.",
-            rich_help_panel=_SERVER,
         ),
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="Requests at a time.", rich_help_panel=_SERVER)] = 32,
-    timeout: Annotated[float, typer.Option(min=0.01, help="Seconds for a request.", rich_help_panel=_SERVER)] = 600,
-    retries: Annotated[int, typer.Option(min=0, help="Further tries of a request.", rich_help_panel=_SERVER)] = 5,
-    adapter: weights.AdapterOption = None,
-    device: weights.DeviceOption = None,
-    dtype: weights.DtypeOption = None,
-    load_in_4bit: weights.FourBitOption = None,
-    allow_mismatch: weights.MismatchOption = False,
-    trust_remote_code: encoding.TrustRemoteCodeOption = False,
-    split: reading.SplitOption = None,
-    config: reading.ConfigOption = None,
-    columns: reading.ColumnsOption = None,
-    text_encoding: reading.EncodingOption = None,
-    strict: reading.StrictOption = False,
-    chat_template: encoding.ChatTemplateOption = None,
-    system_prompt: encoding.SystemPromptOption = None,
-    as_chat: encoding.AsChatOption = None,
-    processor_kwargs: encoding.ProcessorOption = None,
+    concurrency: Annotated[int, _server("Requests at a time.", min=1)] = 32,
+    timeout: Annotated[float, _server("Seconds for a request.", min=0.01)] = 600,
+    retries: Annotated[int, _server("Further tries of a request.", min=0)] = 5,
 ) -> None:
     """Draw several replies to each prompt, for `prefpad rank`. A run that was stopped goes on where it was."""
     from prefpad.clean.output import check_format
@@ -81,31 +74,26 @@ def sample(
     if endpoint is None:
         refuse_given(context, ("concurrency", "timeout", "retries"), "without --endpoint.")
     else:
-        refuse_given(context, (*_LOCAL, "allow_mismatch"), "with --endpoint, where the server loads the model.")
+        refuse_given(context, _LOCAL, "with --endpoint, where the server loads the model.")
     if not math.isfinite(temperature + timeout) or not top_p > 0:
         raise PrefPadError("--temperature and --timeout must be finite numbers, and --top-p must be above 0.")
-    model, peft = weights.only_one("--model", models) or "", weights.only_one("--adapter", adapter)
-    data, sampling = (
-        reading.open_unprepared(source, split, config, columns, text_encoding),
-        Sampling(n, max_new_tokens, temperature, top_p, seed),
-    )
+    model, peft = weights.names
+    data = reading.open_unprepared(source)
+    sampling = Sampling(n, max_new_tokens, temperature, top_p, seed)
     check_format(output)
     check_file(output, reads=[source, *data.files])
-    first_pass = RowCounts(strict=strict)
+    first_pass = RowCounts(strict=reading.strict)
     total = sum(1 for _ in read_candidates(data, first_pass, replies=False))  # and any fault shows now
     run = run_settings(peft or model) if endpoint is None or Path(model).is_dir() else RunSettings()
-    options: dict[str, Any] = {"system_prompt": system_prompt, "as_chat": as_chat}
-    options = encoding.as_trained(options, given(context, options), run.encoding)
-    template: dict[str, Any] = {"chat_template": chat_template, "processor_kwargs": processor_kwargs}
+    encoding = replace(encoding.as_trained(context, run.encoding), max_length=0)
+    options = {name: getattr(encoding, name) for name in _PROMPTING}
+    template = {name: getattr(encoding, name) for name in _TEMPLATE}
     if endpoint is None:
         from prefpad.encode.encoder import Encoder
-        from prefpad.engine.inference import head_of
 
-        if not head_of(model, peft, trust_remote_code=trust_remote_code).generates:
-            raise PrefPadError(f"{peft or model} is a reward model, which writes no text. Name a language model.")
-        tokenizer, settings, images = encoding.for_model(
-            model, peft, max_length=0, quiet=True, trust_remote_code=trust_remote_code, **template, **options
-        )
+        if not weights.head().generates:
+            raise PrefPadError(f"{weights.name} is a reward model, which writes no text. Name a language model.")
+        tokenizer, settings, images = encoding.for_model(model, peft, quiet=True)
     if options["as_chat"] is None:
         has_template = endpoint is not None or Encoder(tokenizer, settings, images).renderer.templated
         options["as_chat"] = has_template and _holds_questions(data)
@@ -128,14 +116,12 @@ def sample(
                 say(f"The server applies its own chat template. Start it with the one that is saved in {model}.")
         else:
             from prefpad.loop.local import LocalSampler
-            from prefpad.models.placement import Placement
             from prefpad.models.runs import load_run
 
             settings = replace(settings, as_chat=options["as_chat"])
-            placement = Placement(device, dtype and dtype.value, load_in_4bit, trust_remote_code, allow_mismatch)
-            loaded = load_run(model, peft, placement, tokenizer=tokenizer)
+            loaded = load_run(model, peft, weights.placement(), tokenizer=tokenizer)
             draw = LocalSampler(loaded, Encoder(tokenizer, settings, images), sampling, batch_size).draw
-        counts = RowCounts(strict=strict)
+        counts = RowCounts(strict=reading.strict)
         with closing(draw(read_candidates(data, counts, replies=False), journal, counts)) as found:
             for drawn in tracked(found, "Sampling", total - len(journal)):
                 journal.add(drawn)

@@ -1,35 +1,32 @@
 """`prefpad verify`: the trainers' self-check, with its figures shown."""
 
+from dataclasses import replace
 from itertools import islice
 from typing import Annotated
 
 import typer
 
-from prefpad.cli import encode_options as encoding
-from prefpad.cli import model_options as weights
-from prefpad.cli import source_options as reading
+from prefpad.cli.flags import Flags, with_groups
+from prefpad.cli.options import (
+    EncodeOptions,
+    ModelOptions,
+    SourceOptions,
+    Task,
+)
 from prefpad.errors import PrefPadError
 from prefpad.notices import printable
 
 
+@with_groups
 def verify(
-    models: weights.ModelOption,
+    weights: Annotated[ModelOptions, Flags(without=("allow_mismatch",))],
+    reading: Annotated[SourceOptions, Flags(without=("strict",))],
+    encoding: Annotated[EncodeOptions, Flags(only=("max_length", "processor_kwargs", "trust_remote_code"))],
     source: Annotated[
         str | None, typer.Argument(metavar="[SOURCE]", help="Data to check with. By default, random tokens.")
     ] = None,
-    adapters: weights.AdapterOption = None,
-    task: Annotated[encoding.Task | None, typer.Option(help="By default, what the checkpoint was saved as.")] = None,
+    task: Annotated[Task | None, typer.Option(help="By default, what the checkpoint was saved as.")] = None,
     pairs: Annotated[int, typer.Option(help="How many of the data's first pairs make the batch.", min=1)] = 4,
-    device: weights.DeviceOption = None,
-    dtype: weights.DtypeOption = None,
-    load_in_4bit: weights.FourBitOption = None,
-    trust_remote_code: encoding.TrustRemoteCodeOption = False,
-    split: reading.SplitOption = None,
-    config: reading.ConfigOption = None,
-    columns: reading.ColumnsOption = None,
-    text_encoding: reading.EncodingOption = None,
-    max_length: encoding.MaxLengthOption = 1024,
-    processor_kwargs: encoding.ProcessorOption = None,
 ) -> None:
     """Compare right padding, left padding and packing with each sequence scored alone, on your model and device."""
     from prefpad.data.counts import RowCounts
@@ -37,26 +34,17 @@ def verify(
     from prefpad.encode.source import encode_source
     from prefpad.engine.check.layout import in_training
     from prefpad.engine.heads import RewardHead, TokenHead
-    from prefpad.engine.inference import SavedModelScorer, head_of
+    from prefpad.engine.inference import SavedModelScorer
     from prefpad.engine.memory.plan import Limits
     from prefpad.engine.scorer import Layout
     from prefpad.methods.pairs import pair_sequences
-    from prefpad.models.placement import Placement
 
-    model, adapter = weights.only_one("--model", models) or "", weights.only_one("--adapter", adapters)
-    data = None if source is None else reading.open_unprepared(source, split, config, columns, text_encoding)
-    asked = RewardHead() if task is encoding.Task.REWARD else TokenHead()
-    head = asked if task else head_of(model, adapter, trust_remote_code=trust_remote_code)
-    tokenizer, settings, images = encoding.for_model(
-        model,
-        adapter,
-        task=encoding.Task.DPO if head.generates else encoding.Task.REWARD,
-        max_length=max_length,
-        processor_kwargs=processor_kwargs,
-        trust_remote_code=trust_remote_code,
-    )
-    placement = Placement(device, dtype and dtype.value, load_in_4bit, trust_remote_code, allow_mismatch=True)
-    judge = SavedModelScorer(model, adapter, tokenizer, head, placement, Limits(), images=images)
+    data = None if source is None else reading.open_unprepared(source)
+    asked = RewardHead() if task == "reward" else TokenHead()
+    head = asked if task else weights.head()
+    tokenizer, settings, images = encoding.for_model(*weights.names, task="dpo" if head.generates else "reward")
+    placement = replace(weights.placement(), allow_mismatch=True)
+    judge = SavedModelScorer(*weights.names, tokenizer, head, placement, Limits(), images=images)
     sequences = None
     if data is not None:
         encoder = Encoder(tokenizer, settings, images)
@@ -71,8 +59,8 @@ def verify(
     verdict = check.choose()  # on the probe, as a trainer would choose
     if sequences is not None:
         check = judge.runner.self_check(sequences)
-    shares, kernels = verdict.layout in (Layout.PACKED, Layout.UNFOLDED), judge.runner.scorer.kernels
-    used = check.measure(verdict.layout, kernels)
+    shares = verdict.layout in (Layout.PACKED, Layout.UNFOLDED)
+    used = check.measure(verdict.layout, judge.runner.scorer.kernels)
     found = {
         "right": check.measure(Layout.PADDED) if shares else used,
         "left": check.measure_left(),
