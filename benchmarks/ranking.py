@@ -38,7 +38,7 @@ from prefpad.engine.inference import SavedModelScorer
 from prefpad.engine.memory.plan import Limits
 from prefpad.errors import exit_on_error
 from prefpad.loop.ranking import score_replies
-from prefpad.models.placement import Placement
+from prefpad.models.runs import Placement
 
 Scoring = Callable[[Path], list[float]]
 

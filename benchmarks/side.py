@@ -40,7 +40,7 @@ from prefpad import (
     PrefPadRewardConfig,
     PrefPadRewardTrainer,
 )
-from prefpad.models.loading import separate_pad_from_eos
+from prefpad.models.tokenizers import separate_pad_from_eos
 
 CUDA = torch.cuda.is_available()
 CLASSES = {

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from prefpad.data import load_pairs
     from prefpad.devices import Topology, apply_device_env, device_env
     from prefpad.methods.scored import ScoredPairs
+    from prefpad.models.runs import load_run
     from prefpad.trainers.config import PrefPadDPOConfig, PrefPadKTOConfig, PrefPadRewardConfig
     from prefpad.trainers.dpo import PrefPadDPOTrainer
     from prefpad.trainers.kto import PrefPadKTOTrainer
@@ -34,6 +35,7 @@ __all__ = [
     "apply_device_env",
     "device_env",
     "load_pairs",
+    "load_run",
 ]
 
 _HOMES = {
@@ -49,6 +51,7 @@ _HOMES = {
     "apply_device_env": "devices",
     "device_env": "devices",
     "load_pairs": "data",
+    "load_run": "models.runs",
 }
 
 

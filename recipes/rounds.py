@@ -146,8 +146,8 @@ def log_probs(model: str, trained: str, scores: Path) -> np.ndarray:
     from prefpad.engine.memory.plan import Limits
     from prefpad.methods.pairs import pair_sequences
     from prefpad.models.loading import run_settings
-    from prefpad.models.placement import Placement
-    from prefpad.models.stopping import end_tokens
+    from prefpad.models.runs import Placement
+    from prefpad.models.tokenizers import end_tokens
 
     saved = run_settings(trained).encoding
     assert saved is not None

@@ -15,8 +15,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, modeling_util
 
 from prefpad import PrefPadError
 from prefpad.models.loading import run_settings
-from prefpad.models.placement import Placement
-from prefpad.models.runs import load_run
+from prefpad.models.runs import Placement, load_run
 from tests import test_score_and_verify as commands
 from tests.encode.samples import write_rows
 from tests.test_score_and_verify import ROWS, alone, column, records

@@ -13,7 +13,7 @@ from trl import chat_template_utils
 
 from prefpad.cli import app
 from prefpad.models import merging
-from prefpad.models.stopping import end_tokens, warn_if_endless
+from prefpad.models.tokenizers import end_tokens, warn_if_endless
 from tests.server import chat
 from tests.tiny import FAMILIES, TEMPLATE, VOCAB, tiny_model, tiny_tokenizer
 from tests.trainers.twins import build, lora

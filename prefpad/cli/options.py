@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from prefpad.encode.images import ImageEncoder
     from prefpad.encode.settings import EncodeSettings
     from prefpad.engine.heads import Head
-    from prefpad.models.placement import Placement
+    from prefpad.models.runs import Placement
 
 Task = Literal["dpo", "reward"]
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -129,7 +129,7 @@ class EncodeOptions:
         from prefpad.encode.settings import EncodeSettings, fit_to_model
         from prefpad.models.framing import with_framing
         from prefpad.models.loading import load_config
-        from prefpad.models.processors import tokenizer_and_processor
+        from prefpad.models.tokenizers import tokenizer_and_processor
 
         recorded: dict[str, Any] = {name: getattr(self, name) for name in _RECORDED}
         recorded["max_length"] = self.max_length or None
@@ -157,7 +157,7 @@ class PlacementOptions:
     trust_remote_code: _TrustOption = False
 
     def placement(self) -> "Placement":
-        from prefpad.models.placement import Placement
+        from prefpad.models.runs import Placement
 
         return Placement(self.device, self.dtype, self.load_in_4bit, self.trust_remote_code, self.allow_mismatch)
 

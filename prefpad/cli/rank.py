@@ -130,10 +130,12 @@ def _tell_length_bias(pairing: "Pairing") -> None:
 
     from prefpad.report.estimates import accuracy
 
-    won, unequal = np.asarray(pairing.longer_won), np.asarray(pairing.unequal)
+    won = np.asarray(pairing.longer_won)
+    unequal = np.asarray(pairing.unequal)
     if not len(won):
         return
-    share, found = won.sum() / unequal.sum(), accuracy(won / unequal, np.arange(len(won)))
+    share = won.sum() / unequal.sum()
+    found = accuracy(won / unequal, np.arange(len(won)))
     say(f"The longer reply won {share:.0%} of the {unequal.sum():,} pairs whose replies differ in length.")
     if max(share, 1 - share) >= _BIASED and not (found.low or 0) <= 0.5 <= (found.high or 1):
         longer = "longer" if share > 0.5 else "shorter"

@@ -67,7 +67,7 @@ def sample(
     from prefpad.encode.store import digest
     from prefpad.guard import check_file
     from prefpad.loop.journal import journal_of
-    from prefpad.loop.request import Sampling
+    from prefpad.loop.records import Sampling
     from prefpad.models.loading import run_settings
     from prefpad.progress import tracked
 
@@ -164,7 +164,8 @@ def _write(data: "Source", journal: "Journal", output: Path) -> None:
     from prefpad.data.source import read_candidates
     from prefpad.loop.records import candidates_record
 
-    counts, seen = RowCounts(), Counter[str]()
+    counts = RowCounts()
+    seen = Counter[str]()
 
     def rows() -> Iterator[dict[str, Any]]:
         for number, example in enumerate(read_candidates(data, counts, replies=False)):

@@ -60,8 +60,9 @@ def score(
     from prefpad.engine.memory.plan import Limits, parse_budget
     from prefpad.guard import check_file, new_file
     from prefpad.models.framing import from_first_release
-    from prefpad.models.loading import load_tokenizer, run_settings
-    from prefpad.models.reference import check_reference, recorded_reference
+    from prefpad.models.loading import run_settings
+    from prefpad.models.runs import check_reference, recorded_reference
+    from prefpad.models.tokenizers import load_tokenizer
     from prefpad.progress import tracked
     from prefpad.report import score_page
     from prefpad.report.scoreboard import Scoreboard

@@ -20,9 +20,9 @@ from prefpad.engine.tower import FeatureCache, Tower, obstacle_to_tower
 from prefpad.errors import PrefPadError
 from prefpad.models.framing import mark_segments, may_know_segments
 from prefpad.models.loading import as_reference, is_reward_model, load_reference_adapter
-from prefpad.models.placement import Placement
-from prefpad.models.processors import takes_images
-from prefpad.models.runs import load_run
+from prefpad.models.runs import Placement, load_run
+from prefpad.models.tokenizers import takes_images
+from prefpad.models.weights import is_adapted
 from prefpad.notices import say, warn
 from prefpad.packing.sequences import Sequences, TokenSequence
 
@@ -50,7 +50,7 @@ class SavedModelScorer:
         run = load_run(name, adapter, placement, tokenizer=tokenizer, revision=revision, record=record, **kind)
         self.run = run
         self.name, self.head, self.device = adapter or name, head, run.device
-        self.adapted = hasattr(run.model, "disable_adapter")
+        self.adapted = is_adapted(run.model)
         if self.adapted and head.generates and load_reference_adapter(run.model, self.name):
             say(f"{self.name} continued an earlier adapter, so that one is its reference, as it was in training.")
         self.runner = Runner(Scorer(run.model, head, run.pad_id, self.device), tokenizer, limits)

@@ -36,6 +36,7 @@ from prefpad.engine.passes import Pass, Scores, upload
 from prefpad.engine.tower import Tower
 from prefpad.engine.unfold import Paths, on_distinct_tokens, on_paths
 from prefpad.models.precision import forbid_cudnn_attention
+from prefpad.models.weights import base_model, is_adapted
 from prefpad.packing.sequences import Padding, pad_right
 
 if TYPE_CHECKING:
@@ -91,8 +92,8 @@ class Scorer:
         """`model` is a transformers model, or a PEFT model around one. Inputs and scores lie on `device`."""
         forbid_cudnn_attention()
         self.model = model
-        self.adapted = adapted = hasattr(model, "peft_config") and hasattr(model, "get_base_model")
-        self.base: PreTrainedModel = self.model.get_base_model() if adapted else model
+        self.adapted = adapted = is_adapted(model)
+        self.base: PreTrainedModel = base_model(model)
         self.config = self.base.config.get_text_config()
         self.head, self.pad_id, self.autocast = head, pad_id, autocast
         self.device: torch.device = device or self.base.device

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import os
-from collections.abc import Container, Generator, Iterable
-from contextlib import nullcontext
+from collections.abc import Container, Generator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
@@ -22,8 +22,7 @@ from prefpad.encode.chat.forms import CALL, END_CALL, IMAGE_MARK, MessageForm, w
 from prefpad.encode.encoder import SYSTEM_ROLES
 from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError
-from prefpad.loop.keys import OWN_KEY, key_variable, without_openai_settings
-from prefpad.loop.request import Drawn, Sampling
+from prefpad.loop.records import Drawn, Sampling
 
 _FORM = MessageForm(typed_images=True, text_arguments=True, linked=True)
 _REFUSALS = (400, 413, 422)  # statuses that are about one request, such as a prompt that is too long
@@ -33,6 +32,8 @@ _ADVICE = {
     404: "Check --model, and that --endpoint ends in /v1. If the server only chats, add --as-chat.",
     429: "Lower --concurrency, and run the command again to go on.",
 }
+OPENAI_KEY = "OPENAI_API_KEY"
+OWN_KEY = "PREFPAD_API_KEY"
 
 
 class EndpointSampler:
@@ -63,8 +64,13 @@ class EndpointSampler:
             self._client = openai.AsyncOpenAI(
                 base_url=base, api_key=self._key or "none", timeout=timeout, max_retries=retries
             )
-        self.model, self.settings, self.sampling = model, settings, sampling
-        self.concurrency, self.retries, self._most, self._notices = concurrency, retries, sampling.n, Notices()
+        self.model = model
+        self.settings = settings
+        self.sampling = sampling
+        self.concurrency = concurrency
+        self.retries = retries
+        self._most = sampling.n
+        self._notices = Notices()
 
     def draw(
         self, examples: Iterable[TextExample], done: Container[int], counts: RowCounts
@@ -92,7 +98,9 @@ class EndpointSampler:
     async def _ask(self, number: int, example: TextExample, counts: RowCounts) -> Drawn | None:
         """Asks until there are `n` replies. An empty one is kept only once the retries are used up."""
         found: list[tuple[str, str]] = []
-        request, misses, most = self._request(example, counts.remarks), 0, self._most
+        request = self._request(example, counts.remarks)
+        misses = 0
+        most = self._most
         for attempt in count():
             wanted = min(self.sampling.n - len(found), most)
             try:
@@ -121,7 +129,8 @@ class EndpointSampler:
         return Drawn(number, [text for text, _ in found], [reason for _, reason in found])
 
     def _request(self, example: TextExample, remarks: Notices) -> dict[str, Any]:
-        prompt, system = example.prompt, self.settings.system_prompt
+        prompt = example.prompt
+        system = self.settings.system_prompt
         if isinstance(prompt, str) and not self.settings.as_chat and not example.images:
             remarks.add("in plain text, so continued without a chat template; --as-chat applies it", example.origin)
             return {"prompt": f"{system}\n\n{prompt}" if system else prompt}
@@ -155,12 +164,11 @@ class EndpointSampler:
             advice = _ADVICE.get(error.status_code, "See its log, and run the command again to go on.")
             advice = advice.format(key=self._variable)
         elif isinstance(error, openai.APITimeoutError):
-            what, advice = (
-                "did not answer in time",
-                "Raise --timeout or lower --concurrency, and run it again to go on.",
-            )
+            what = "did not answer in time"
+            advice = "Raise --timeout or lower --concurrency, and run it again to go on."
         else:
-            what, advice = "cannot be reached", "Check --endpoint and the server, and run the command again to go on."
+            what = "cannot be reached"
+            advice = "Check --endpoint and the server, and run the command again to go on."
         return PrefPadError(f"{example.origin}: {self.place} {what}. {advice}")
 
     def _cause(self, error: openai.APIError, *, alike: bool = False) -> str:
@@ -175,7 +183,8 @@ class EndpointSampler:
 
 def _messages(example: TextExample) -> list[Message]:
     assert isinstance(example.prompt, list)
-    images, mark = iter(example.images), IMAGE_MARK if example.images else IMAGE
+    images = iter(example.images)
+    mark = IMAGE_MARK if example.images else IMAGE
     messages = _FORM.messages([said | {"content": said["content"].replace(IMAGE, mark)} for said in example.prompt])
     for part in (part for said in messages if isinstance(said["content"], list) for part in said["content"]):
         if part["type"] == "image":
@@ -191,3 +200,28 @@ def _text(choice: dict[str, Any]) -> str:
         text += f'{CALL}\n{{"name": {json.dumps(call["name"])}, "arguments": {call["arguments"]}}}\n{END_CALL}'
     thought = message.get(REASONING) or message.get("reasoning")
     return with_inline_reasoning({"content": text, REASONING: thought})["content"] if thought else text
+
+
+def key_variable(url: str) -> str:
+    """The environment variable that holds the key for this server. OpenAI's goes only to OpenAI or `OPENAI_BASE_URL`.
+
+    >>> key_variable("https://api.openai.com/v1"), key_variable("http://api.openai.com/v1")
+    ('OPENAI_API_KEY', 'PREFPAD_API_KEY')
+    """
+    trusted = ("https://api.openai.com", os.environ.get("OPENAI_BASE_URL", ""))
+    return OPENAI_KEY if _origin(url) in map(_origin, trusted) else OWN_KEY
+
+
+@contextmanager
+def without_openai_settings() -> Iterator[None]:
+    """A client reads the organisation, the project and further headers from the environment as it is built."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url.strip())
+    return parts.scheme, parts.netloc.lower()

@@ -15,16 +15,19 @@ from prefpad.atomic import writing_to
 from prefpad.encode.saved import differences
 from prefpad.encode.store import cache_home, digest
 from prefpad.errors import PrefPadError
-from prefpad.loop.request import Drawn
+from prefpad.loop.records import Drawn
 
-KIND, VERSION = "prefpad replies in progress", 1
+KIND = "prefpad replies in progress"
+VERSION = 1
 
 
 class Journal:
     """Memory holds only where each prompt's line starts."""
 
     def __init__(self, path: Path, file: BinaryIO, settings: dict[str, object]) -> None:
-        self.path, self._file, self._starts = path, file, dict[int, int]()
+        self.path = path
+        self._file = file
+        self._starts = dict[int, int]()
         file.seek(0)
         if first := file.readline():
             self._check(first, settings)
@@ -33,7 +36,8 @@ class Journal:
         end = file.tell()
         with suppress(ValueError, TypeError):  # a line that a crash has torn is dropped, and drawn again
             for line in iter(file.readline, b""):
-                self._starts[Drawn(*json.loads(line[:-1])).number], end = end, end + len(line)
+                self._starts[Drawn(*json.loads(line[:-1])).number] = end
+                end = end + len(line)
         file.truncate(end)
 
     def __len__(self) -> int:
@@ -72,7 +76,8 @@ class Journal:
 @contextmanager
 def journal_of(output: Path, settings: dict[str, object]) -> Iterator[Journal]:
     """The file is removed once the block has succeeded, or if it holds no reply."""
-    path, lock = output.with_name(f"{output.name}.partial"), cache_home() / "locks" / digest(str(output.resolve()))
+    path = output.with_name(f"{output.name}.partial")
+    lock = cache_home() / "locks" / digest(str(output.resolve()))
     with ExitStack() as stack:
         with writing_to(path):
             for folder in (path.parent, lock.parent):

@@ -16,9 +16,10 @@ from prefpad.encode.settings import position_limit, vocabulary_size
 from prefpad.encode.tokens import TokenExample, check_ids
 from prefpad.engine.memory.free import is_out_of_memory
 from prefpad.errors import PrefPadError
-from prefpad.loop.request import Drawn, Sampling
+from prefpad.loop.records import Drawn, Sampling
 from prefpad.models.runs import LoadedRun
-from prefpad.models.stopping import end_tokens
+from prefpad.models.tokenizers import end_tokens
+from prefpad.models.weights import base_model
 from prefpad.notices import say
 
 _BATCHES_SORTED = 32
@@ -32,9 +33,12 @@ Prompt = tuple[int, TextExample, TokenExample]
 class LocalSampler:
     def __init__(self, run: LoadedRun, encoder: Encoder, sampling: Sampling, batch_size: int) -> None:
         """`batch_size` counts replies. A prompt's replies always share a batch."""
-        self.run, self.encoder, self.sampling = run, encoder, sampling
-        self.prompts_a_batch, self.ends = max(batch_size // sampling.n, 1), end_tokens(run.model, run.tokenizer)
-        base = run.model.get_base_model() if hasattr(run.model, "get_base_model") else run.model
+        self.run = run
+        self.encoder = encoder
+        self.sampling = sampling
+        self.prompts_a_batch = max(batch_size // sampling.n, 1)
+        self.ends = end_tokens(run.model, run.tokenizer)
+        base = base_model(run.model)
         own = base.generation_config
         shaping = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
         if unused := [name for name, idle in _SHAPING.items() if getattr(own, name, None) not in (None, idle)]:
@@ -53,14 +57,16 @@ class LocalSampler:
         self, examples: Iterable[TextExample], done: Container[int], counts: RowCounts
     ) -> Generator[Drawn, None, None]:
         """Batches are formed as if none were `done`, so that each gets the same random numbers in a resumed run."""
-        prompts, size = self._encoded(examples, counts), self.prompts_a_batch
+        prompts = self._encoded(examples, counts)
+        size = self.prompts_a_batch
         while window := sorted(islice(prompts, size * _BATCHES_SORTED), key=lambda found: -len(found[2].prompt)):
             for batch in (window[start : start + size] for start in range(0, len(window), size)):
                 if any(number not in done for number, *_ in batch):
                     yield from (drawn for drawn in self._generate(batch) if drawn.number not in done)
 
     def _encoded(self, examples: Iterable[TextExample], counts: RowCounts) -> Iterator[Prompt]:
-        limit, new = position_limit(self.run.model.config), self.sampling.max_new_tokens
+        limit = position_limit(self.run.model.config)
+        new = self.sampling.max_new_tokens
         for number, example in enumerate(examples):
             try:
                 tokens = self.encoder.encode_prompt(example, counts.remarks)
@@ -79,7 +85,8 @@ class LocalSampler:
         rows = [tokens for *_, tokens in batch for _ in range(self.sampling.n)]
         seq2seq = self.encoder.settings.seq2seq
         padded = pad_examples(rows, self.run.pad_id, left=not seq2seq)
-        width, device = padded.input_ids.shape[1], self.run.device
+        width = padded.input_ids.shape[1]
+        device = self.run.device
         inputs = {
             "input_ids": torch.tensor(padded.input_ids, device=device),
             "attention_mask": torch.tensor(padded.attention_mask, device=device),

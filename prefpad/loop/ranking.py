@@ -71,18 +71,21 @@ def score_replies(
 
 def _divisible(parts: list[Sequences], judge: SavedModelScorer) -> Sequences:
     """A prompt's replies stay in one pass where that saves work, and where they fit."""
-    slots, budget = judge.runner.slots, judge.runner.plan_inference().split or np.inf
+    slots = judge.runner.slots
+    budget = judge.runner.plan_inference().split or np.inf
     whole = [slots.packed and slots.count(part.rows) <= budget for part in parts]
     return Sequences.joined([part if kept else part.row_by_row() for part, kept in zip(parts, whole, strict=True)])
 
 
 def _candidates(item: EncodedExample, scores: list[float]) -> Iterator[ScoredReply]:
-    example, first = item.example, dict[bytes, int]()
+    example = item.example
+    first = dict[bytes, int]()
     assert example is not None
     if not np.isfinite(scores).all():
         raise PrefPadError(f"{example.origin}: a score is not finite. Use --dtype bfloat16 or float32.")
     for at, reason in enumerate(_finish_reasons(example)):
-        text, whole = example.replies[at], item.whole.replies[at]
+        text = example.replies[at]
+        whole = item.whole.replies[at]
         original = first.setdefault(item.fitted.replies[at].tobytes(), at)
         found = ScoredReply(text, scores[original], len(whole))  # equal replies get equal scores, whatever their batch
         if original < at or is_blank(as_written(text)):
@@ -151,7 +154,8 @@ class Pairing:
         return {name: value for name, value in example.row.items() if name not in (*stale, FINISH_REASONS)}
 
     def _pairs(self, ranked: Ranked) -> Iterator[tuple[ScoredReply, ScoredReply]]:
-        usable, origin = [], ranked.example.origin
+        usable = []
+        origin = ranked.example.origin
         for found in sorted(ranked.candidates, key=lambda found: -found.score):
             if found.flaw and not (found.cut and self.keep_cut):
                 self.left_out.add(found.flaw, origin)

@@ -1,12 +1,37 @@
-"""The rows that `prefpad sample` and `prefpad rank --scores` write."""
+"""What a sampler is asked for and gives back, and the rows that `sample` and `rank --scores` write."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
 
 from prefpad.data.counts import RowCounts
 from prefpad.data.media import as_parts
 from prefpad.data.records import Text, TextExample
 from prefpad.data.storage import JSON_COLUMNS, Record
 from prefpad.data.values import is_missing
+
+
+@dataclass(frozen=True)
+class Sampling:
+    n: int
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+
+    def seed_for(self, *place: int) -> int:
+        """A seed that depends on nothing that came before, so that a resumed run draws what the unbroken one would."""
+        return xxh3_64_intdigest(repr((self.seed, *place)).encode()) >> 34
+
+
+class Drawn(NamedTuple):
+    """The replies to the prompt with this `number` in its source, counted from 0."""
+
+    number: int
+    replies: list[str]
+    finish_reasons: list[str]
 
 
 def candidates_record(example: TextExample, counts: RowCounts, folder: Path | None, **own: object) -> Record:

@@ -13,8 +13,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from prefpad import ranks
-from prefpad.models.checksums import Checksum
-from prefpad.models.pieces import piece_of
+from prefpad.models.pieces import Checksum, piece_of
 from prefpad.models.weights import gathered, reshard
 
 Place = tuple[nn.Module, str]  # sharding replaces a weight and may rename it, but keeps its module

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from prefpad.models.loading import INDEX, weight_files
 from prefpad.notices import say, warn
 
-_INDEX = "model.safetensors.index.json"
 _PROCESSOR = "*processor_config.json"
 _COMPANIONS = [
     *("*.model", "*.spm", "*.tiktoken", "tokenizer.model.*", "tekken.json", "vocab.*", "merges.txt"),
@@ -59,7 +59,8 @@ def complete_weights(base: Path, folder: Path, *, layers: set[str], prefix: str,
     `layers` names the model's modules, and older checkpoints leave `prefix` out of such names. With `keep_fp32`, a
     weight that the base stores in fp32 gets its exact values back, if rounding is all that has changed it.
     """
-    theirs, ours = _weight_files(base), _weight_files(folder)
+    theirs = weight_files(base)
+    ours = weight_files(folder)
 
     def layer(key: str) -> str:
         return key.removeprefix(f"{prefix}.").rpartition(".")[0]
@@ -82,22 +83,15 @@ def complete_weights(base: Path, folder: Path, *, layers: set[str], prefix: str,
         for key in keys:
             with safe_open(theirs[key], "pt") as old:
                 grown -= tensors[key].nbytes if key in tensors else 0
-                tensors[key], ours[key] = old.get_tensor(key), path
+                tensors[key] = old.get_tensor(key)
+                ours[key] = path
                 grown += tensors[key].nbytes
         save_file(tensors, rewritten := path.with_suffix(".new"), metadata={"format": "pt"})
         rewritten.replace(path)
-    if (folder / _INDEX).exists():
-        index = json.loads((folder / _INDEX).read_bytes())
+    if (folder / INDEX).exists():
+        index = json.loads((folder / INDEX).read_bytes())
         index["metadata"]["total_size"] += grown
         index["weight_map"] = {key: path.name for key, path in ours.items()}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
     if extra:
         say(f"{len(extra):,} weights that training does not load, such as {extra[0]}, are copied as they are.")
-
-
-def _weight_files(folder: Path) -> dict[str, Path]:
-    if (single := folder / "model.safetensors").exists():
-        with safe_open(single, "pt") as file:
-            return dict.fromkeys(file.keys(), single)
-    names = json.loads((folder / _INDEX).read_bytes())["weight_map"] if (folder / _INDEX).exists() else {}
-    return {key: folder / name for key, name in names.items()}

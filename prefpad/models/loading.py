@@ -1,4 +1,4 @@
-"""Loading by name, for trainers and commands: a Hub model, a local one, or an adapter with no tokenizer files."""
+"""Loading a model by name, for trainers and commands: from the Hub or a folder, with or without an adapter."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from traceback import walk_tb
@@ -27,12 +27,13 @@ from prefpad.notices import say
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
-    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+    from transformers import PretrainedConfig, PreTrainedModel
 
     from prefpad.models.adapters import SavedAdapter
 
 REFERENCE = "ref"  # TRL's name for its frozen copy of an adapter that is trained further, and for that copy's folder
 BASE_COPY = "prefpad_base"  # the folder in which a reward adapter has a copy of its base model
+INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 _SHARDS = "pytorch_model_fsdp_0"  # accelerate's folder for a checkpoint's SHARDED_STATE_DICT
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -40,7 +41,6 @@ _DTYPES = ("auto", "bfloat16", "float16", "float32")
 RESTORED = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 HEAD = re.compile(r"(^|\.)(score|pooler|cls|\w*classifier|classification_head|lm_head)\.")
 _REWARD_HEAD = re.compile(r"(score|v_head|value_head|reward_head)\.")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
 @contextmanager
@@ -75,64 +75,10 @@ def adapter_config(name: str, revision: str | None = None) -> PeftConfig | None:
 def load_config(name: str, **options: Any) -> PretrainedConfig:
     adapter = adapter_config(name, options.get("revision"))
     if adapter is not None:
-        name, options = adapter.base_model_name_or_path, {**options, "revision": adapter.revision}
+        name = adapter.base_model_name_or_path
+        options = {**options, "revision": adapter.revision}
     with loading("model", name):
         return transformers.AutoConfig.from_pretrained(name, **options)
-
-
-def load_tokenizer(name: str, adapter: str | None = None, **options: Any) -> PreTrainedTokenizerBase:
-    """An adapter's own tokenizer where it has one, and its base model's otherwise. `name` may be the adapter itself."""
-    name = adapter if adapter is not None and has_tokenizer(adapter, None) else name
-    own = adapter_config(name, options.get("revision"))
-    if own is not None and not has_tokenizer(name, options.get("revision")):
-        name, options = own.base_model_name_or_path, {**options, "revision": own.revision}
-    if Path(name).is_dir() and not has_tokenizer(name, None):
-        raise PrefPadError(
-            f"{name} has no tokenizer files. Save the tokenizer there, or pass it as `processing_class`."
-        )
-    with loading("tokenizer of", name):
-        return transformers.AutoTokenizer.from_pretrained(name, **options)
-
-
-def processor_settings(given: object) -> dict[str, Any]:
-    """`processor_kwargs`, which a command line gives as JSON."""
-    with suppress(ValueError):
-        given = json.loads(given) if isinstance(given, str) else given
-    if not isinstance(given, dict | None):
-        raise PrefPadError(
-            f'`processor_kwargs` is {given!r:.80}; expected JSON such as {{"do_image_splitting": false}}.'
-        )
-    return given or {}
-
-
-def load_processor(
-    name: str, adapter: str | None = None, settings: object = None, **options: Any
-) -> ProcessorMixin | None:
-    """The processor of a model that takes images, found as `load_tokenizer` finds the tokenizer. None for others."""
-    tokenizer, changed = partial(load_tokenizer, name, adapter, **options), processor_settings(settings)
-    name = adapter if adapter is not None and _has_processor(adapter, None) else name
-    own = adapter_config(name, options.get("revision"))
-    if own is not None and not _has_processor(name, options.get("revision")):
-        name, options = own.base_model_name_or_path, {**options, "revision": own.revision}
-    if not _has_processor(name, options.get("revision")):
-        return None
-    try:
-        with loading("processor of", name):
-            found = transformers.AutoProcessor.from_pretrained(name, **options, **changed)
-    except (PrefPadError, ImportError) as error:
-        cause = " ".join(str(error).split())[:200]
-        say(f"No image processor can be loaded for {name}. Text needs only its tokenizer. The cause: {cause}")
-        return None
-    if not hasattr(found, "image_processor"):
-        return None
-    declared = getattr(getattr(found.image_processor, "valid_kwargs", None), "__annotations__", ())
-    if unknown := changed.keys() - {*dir(found), *dir(found.image_processor), *declared}:
-        raise PrefPadError(
-            f"The processor of {name} has no setting {min(unknown)!r}. Take it out of `processor_kwargs`."
-        )
-    if adapter is not None or own is not None:  # an adapter may have a tokenizer of its own, and no processor
-        found.tokenizer = tokenizer()
-    return found
 
 
 def run_settings(name: str, revision: str | None = None) -> RunSettings:
@@ -174,7 +120,9 @@ def load_model(
     forbid_cudnn_attention()
     revision = None
     if (own := adapter_config(name, options.get("revision"))) is not None:
-        name, adapter, revision = own.base_model_name_or_path, name, options.get("revision")
+        adapter = name
+        name = own.base_model_name_or_path
+        revision = options.get("revision")
         options["revision"] = own.revision
     elif adapter is not None and (own := adapter_config(adapter)) and own.base_model_name_or_path == name:
         options["revision"] = options.get("revision") or own.revision
@@ -190,7 +138,8 @@ def load_model(
     saved = None if adapter is None else _saved_adapter(adapter, revision, reward)
     with loading("model", name), _load_report() as report:
         model, keys = _from_pretrained(class_for(saved, config, reward), name, config, options)
-        missing, unused = keys["missing_keys"], keys["unexpected_keys"]
+        missing = keys["missing_keys"]
+        unused = keys["unexpected_keys"]
         if reward and not keys["mismatched_keys"] and all(map(HEAD.search, [*missing, *unused])):
             report.clear()
     new = sorted(key for key in missing if HEAD.search(key) and not (saved and key in saved.shapes))
@@ -296,17 +245,20 @@ def class_for(adapter: SavedAdapter | None, config: PretrainedConfig, reward: bo
     import torch
 
     with torch.device("meta"):
-        whole, part = own(copy.deepcopy(config)), text.from_config(copy.deepcopy(config))
+        whole = own(copy.deepcopy(config))
+        part = text.from_config(copy.deepcopy(config))
     return text if adapter.places_in(part) > adapter.places_in(whole) else own
 
 
 @contextmanager
 def _load_report() -> Iterator[list[logging.LogRecord]]:
     """Holds back transformers' table of missing and unused weights until the block ends, so that it can be dropped."""
-    logger, held = logging.getLogger("transformers.modeling_utils"), list[logging.LogRecord]()
+    logger = logging.getLogger("transformers.modeling_utils")
+    held = list[logging.LogRecord]()
 
     def passes(record: logging.LogRecord) -> bool:
-        held.extend([record] * ("LOAD REPORT" in str(record.msg)))
+        if "LOAD REPORT" in str(record.msg):
+            held.append(record)
         return record not in held
 
     logger.addFilter(passes)
@@ -392,45 +344,6 @@ def disable_functional_dropout(model: PreTrainedModel) -> None:
                 setattr(module, name, 0.0)
 
 
-def separate_pad_from_eos(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
-    """Give the tokenizer a pad token that ends no sequence.
-
-    transformers reads a decoder's reward at the last token that is not padding. With pad == EOS that is one too early.
-    """
-    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
-        tokenizer.pad_token = spare_token(tokenizer, vocab_size)
-        say(
-            f"The pad token is now id {tokenizer.pad_token_id}, in place of EOS, so that rewards are read at the last "
-            "real token here and in plain transformers."
-        )
-
-
-def spare_token(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> str:
-    """A token that ends no sequence. It is taken from the vocabulary, so the embeddings keep their size."""
-    if tokenizer.pad_token_id not in (None, tokenizer.eos_token_id):
-        return tokenizer.pad_token
-    template = str(tokenizer.chat_template or "")
-    in_use = (tokenizer.eos_token, tokenizer.bos_token)
-    added = [
-        token.content
-        for index, token in sorted(tokenizer.added_tokens_decoder.items())
-        if index < vocab_size and token.content not in in_use and token.content not in template
-    ]
-    spare = [token for word in ("pad", "reserved", "unused") for token in added if word in token.lower()]
-    spare += [token for token in added if token == tokenizer.unk_token]
-    # Failing those, the longest token: a scrap of the tokenizer's training data, which no reply ends with.
-    rest = (token for token, index in tokenizer.get_vocab().items() if index < vocab_size and token not in in_use)
-    return spare[0] if spare else max(rest, key=lambda token: (len(token), token))
-
-
-def has_tokenizer(name: str, revision: str | None) -> bool:
-    return any(find_file(name, file, revision) for file in _TOKENIZER_FILES)
-
-
-def _has_processor(name: str, revision: str | None) -> bool:
-    return any(find_file(name, file, revision) for file in ("processor_config.json", "preprocessor_config.json"))
-
-
 def find_file(name: str, file: str, revision: str | None) -> Path | None:
     """Without a connection, the cache answers for the Hub."""
     if Path(name).is_dir():
@@ -440,3 +353,12 @@ def find_file(name: str, file: str, revision: str | None) -> Path | None:
             return Path(hf_hub_download(name, file, revision=revision))
         except EntryNotFoundError:
             return None
+
+
+def weight_files(folder: Path) -> dict[str, Path]:
+    """The file that holds each weight of a saved model."""
+    if (single := folder / "model.safetensors").exists():
+        with safe_open(single, "pt") as file:
+            return dict.fromkeys(file.keys(), single)
+    names = json.loads((folder / INDEX).read_bytes())["weight_map"] if (folder / INDEX).exists() else {}
+    return {key: folder / name for key, name in names.items()}

@@ -35,10 +35,8 @@ from prefpad.models.loading import (
     load_reference_adapter,
     run_settings,
 )
-from prefpad.models.placement import Placement, device_named
-from prefpad.models.processors import tokenizer_and_processor
-from prefpad.models.runs import load_run
-from prefpad.models.stopping import saving_stop_tokens, warn_if_endless
+from prefpad.models.runs import Placement, device_named, load_run
+from prefpad.models.tokenizers import saving_stop_tokens, tokenizer_and_processor, warn_if_endless
 from prefpad.notices import repeating, say, warn
 
 _LAST_IDS = 16  # this many of the highest ids are compared too, since added tokens are among them
@@ -80,14 +78,17 @@ class Merger:
             raise PrefPadError(f"{adapter} holds virtual tokens, which cannot go into weights. Load it with peft.")
         if base is not None and adapter_config(base) is not None:
             raise PrefPadError(f"{base} is itself an adapter. Give its base model as --model, or merge it first.")
-        self.adapter, self.placement = adapter, placement
+        self.adapter = adapter
+        self.placement = placement
         self._names: tuple[str, str | None] = (base, adapter) if base else (adapter, None)
         self.recorded_base: str = config.base_model_name_or_path
         self.base_name = base or self.recorded_base
         self._revision = config.revision if self.base_name == self.recorded_base else None
         self.remote: dict[str, Any] = {"trust_remote_code": placement.trust_remote_code}
-        self.reward, self.device = is_reward_model(*self._names, **self.remote), device_named(placement.device)
-        self.tokenizer, self.settings = tokenizer_and_processor(*self._names, **self.remote)[0], run_settings(adapter)
+        self.reward = is_reward_model(*self._names, **self.remote)
+        self.device = device_named(placement.device)
+        self.tokenizer = tokenizer_and_processor(*self._names, **self.remote)[0]
+        self.settings = run_settings(adapter)
         self._base_config = load_config(self.base_name, revision=self._revision, **self.remote)
         stored = str(self._base_config.dtype).removeprefix("torch.")
         self._stored = stored if stored in _ROUNDING else "float32"
@@ -121,7 +122,7 @@ class Merger:
         effect = self._effect(adapted, scores, expected)
         record = self._record(adapted)
         # Quantized weights stand for values that are themselves rounded to the checkpoint's dtype.
-        allowed = max(_ROUNDING[self.dtype], _ROUNDING["float16"] * getattr(adapted, "is_quantized", False))
+        allowed = max(_ROUNDING[self.dtype], _ROUNDING["float16"] if getattr(adapted, "is_quantized", False) else 0)
         del adapted
         gc.collect()
         replaces = MODEL_FILES if model_files(output) else None
@@ -210,18 +211,20 @@ class Merger:
         return type(merged)
 
     def _inherit(self, merged: PreTrainedModel, folder: Path) -> None:
-        config, base = self._base_config, local_folder(self.base_name, self._revision)
+        config = self._base_config
+        base = local_folder(self.base_name, self._revision)
         text_alone = "vision_config" in config.sub_configs and "vision_config" not in merged.config.sub_configs
         adapter = local_folder(self.adapter, None, "adapter_config.json")
         copy_companions(base, adapter, folder, self.tokenizer, processor=not text_alone)
         if self.reward and auto_class(merged.config, reward=True) is type(merged):
-            say(f"transformers has no {type(merged).__name__}, so load it with `prefpad.models.runs.load_run`.")
+            say(f"transformers has no {type(merged).__name__}, so load it with `prefpad.load_run`.")
         if text_alone:
             say(f"The adapter was trained on the text part of {self.base_name}, so the merged model takes no images.")
         elif getattr(config, "quantization_config", None):
             say(f"{self.base_name} is stored quantized, so only the weights that transformers loads are kept.")
         elif self.reward == is_classifier(config):  # a new reward model has no use for a language model's heads
-            layers, mixed = {name for name, _ in merged.named_modules()}, config.dtype not in (None, torch.float32)
+            layers = {name for name, _ in merged.named_modules()}
+            mixed = config.dtype not in (None, torch.float32)
             complete_weights(base, folder, layers=layers, prefix=merged.base_model_prefix, keep_fp32=mixed)
 
     def _check_agreement(self, found: MergeCheck, allowed: float) -> None:
@@ -242,7 +245,8 @@ class Merger:
 
 
 def _probe_rows(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> list[list[int]]:
-    rows, end = probe_ids(tokenizer, model), min(len(tokenizer), vocabulary_size(model))
+    rows = probe_ids(tokenizer, model)
+    end = min(len(tokenizer), vocabulary_size(model))
     return [*rows, [*rows[0][:4], *range(max(end - _LAST_IDS, 0), end), *rows[0][-2:]]]
 
 
@@ -269,7 +273,8 @@ def _computing_in_float32(model: nn.Module) -> nn.Module:
 @contextmanager
 def _untied(model: PreTrainedModel) -> Iterator[None]:
     """An adapter may change the embedding and the head in different ways. They stay one weight only if it does not."""
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
     inputs = {id(weight) for name, weight in embedding.named_parameters() if name.endswith("weight")}
     shared = [
         part for part in (head.modules() if head else ()) if inputs & set(map(id, part.parameters(recurse=False)))
@@ -280,7 +285,8 @@ def _untied(model: PreTrainedModel) -> Iterator[None]:
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # settled below
         yield
     if shared:
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        head = model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
         if tied := torch.equal(head.weight, embedding.weight):
             head.weight = embedding.weight
         else:

@@ -6,11 +6,12 @@ freed. The parameter stays as a placeholder with no memory, so that an adapter c
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,11 +23,44 @@ from torch.nn.modules.module import (
 )
 
 from prefpad import compat
-from prefpad.models.checksums import Checksum
 
 T = TypeVar("T")
 
 _PIECE = "prefpad_piece"
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_STRIPES = 256  # each has a factor of its own, so that parts in the wrong order show too
+
+
+class Checksum(NamedTuple):
+    """It covers a `span` of the flat weight, cast to `dtype`. Integer sums wrap around alike on every device.
+
+    >>> loaded = Checksum.of(torch.tensor([1.0, 2.0, 3.001]), torch.bfloat16)
+    >>> loaded.matches(torch.tensor([1.0, 2.0, 3.0]).bfloat16()), loaded.matches(torch.tensor([2.0, 1.0, 3.0]))
+    (True, False)
+    """
+
+    value: int
+    dtype: torch.dtype
+    span: slice = slice(None)
+
+    @classmethod
+    def of(cls, weight: Tensor, compute_dtype: torch.dtype | None = None) -> "Checksum":
+        """Under mixed precision, a rank gathers its floating-point weights in the `compute_dtype`."""
+        is_numbers = weight.is_floating_point() and getattr(weight, "quant_state", None) is None
+        dtype = compute_dtype if compute_dtype is not None and is_numbers else weight.dtype
+        return cls(_sum(weight.data, dtype), dtype)
+
+    def matches(self, weight: Tensor) -> bool:
+        return _sum(weight.data.reshape(-1)[self.span], self.dtype) == self.value
+
+
+def _sum(values: Tensor, dtype: torch.dtype) -> int:
+    if values.is_meta or not values.numel():
+        return 0
+    words = values.reshape(-1).to(dtype).view(INTEGER_OF_SIZE[dtype.itemsize])
+    stripes = len(words) if len(words) < _STRIPES else math.gcd(len(words), _STRIPES)
+    sums = words.view(stripes, -1).sum(dim=1, dtype=words.dtype).long()
+    return int((sums * torch.arange(1, 2 * stripes, 2, device=sums.device)).sum())
 
 
 @dataclass(frozen=True)
@@ -68,7 +102,8 @@ def in_pieces(device: torch.device, compute_dtype: torch.dtype | None, *, offloa
         in_layer = False
         while module in parents:
             module, own_name = parents[module]
-            name, in_layer = f"{own_name}.{name}", in_layer or isinstance(module, nn.ModuleList)
+            name = f"{own_name}.{name}"
+            in_layer = in_layer or isinstance(module, nn.ModuleList)
         tied = getattr(module, "all_tied_weights_keys", {})
         if in_layer and name not in (*tied, *tied.values()):
             home = torch.device("cpu") if offload else device
@@ -114,7 +149,7 @@ def fill_after(shard: Callable[[], T], model: nn.Module, *, offload: bool) -> T:
 
 def _keep_piece(weight: nn.Parameter, device: torch.device, home: torch.device, checksum: Checksum) -> None:
     raw = weight.data.reshape(-1).view(torch.uint8)
-    size = -(-len(raw) // dist.get_world_size())
+    size = math.ceil(len(raw) / dist.get_world_size())
     mine = raw[dist.get_rank() * size :][:size]
     own = torch.zeros(size, dtype=torch.uint8, device=home)
     own[: len(mine)] = mine

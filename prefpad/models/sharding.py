@@ -1,15 +1,21 @@
-"""FSDP settings that would fail late or silently not shard: mended or refused before the model loads."""
+"""Making a model fit for FSDP. Settings that would fail late or silently not shard are fixed or refused first."""
 
 import copy
+import math
 import os
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from transformers import BitsAndBytesConfig, PreTrainedModel, Trainer, TrainingArguments
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from prefpad import compat
 from prefpad.errors import PrefPadError
+from prefpad.models.pieces import INTEGER_OF_SIZE
 from prefpad.notices import say, warn
 from prefpad.stack import release
 
@@ -41,7 +47,7 @@ def uses_fsdp2(trainer: Trainer) -> bool:
     return trainer.is_fsdp_enabled and trainer.accelerator.is_fsdp2
 
 
-def mend_fsdp(args: TrainingArguments, *, peft: bool, quantized: bool, needs_whole_weights: bool) -> None:
+def fix_fsdp_settings(args: TrainingArguments, *, peft: bool, quantized: bool, needs_whole_weights: bool) -> None:
     fsdp = FsdpSettings(args)
     if not fsdp.wanted:
         return
@@ -123,7 +129,8 @@ def finish_fsdp(trainer: Trainer) -> None:
         if trainer.args.deepspeed_plugin is not None and not trainer.is_deepspeed_enabled:
             warn("DeepSpeed was asked for, but accelerate uses it only on GPUs. This run trains without it.")
         return
-    plugin, model = trainer.accelerator.state.fsdp_plugin, trainer.model
+    plugin = trainer.accelerator.state.fsdp_plugin
+    model = trainer.model
     present = {type(module).__name__ for module in model.modules()}
     if missing := set(plugin.transformer_cls_names_to_wrap or ()) - present:
         raise PrefPadError(
@@ -139,3 +146,47 @@ def finish_fsdp(trainer: Trainer) -> None:
 
 def _variable(name: str) -> str:
     return "FSDP_" + name.removeprefix("fsdp_").upper()
+
+
+class PackedShard(Tensor):
+    """One rank's rows of a packed weight. The class stays when FSDP pads, pins or moves them.
+
+    FSDP shards only floating-point weights, so bitsandbytes stores the packed codes in a float type. On CUDA, the copy
+    that starts a gather passes each half-precision word through fp32, which rewrites every word that looks like a NaN.
+    So the shards take FSDP's hooks for gathering a weight as bytes.
+    """
+
+    def fsdp_pre_all_gather(
+        self, mesh: DeviceMesh, size: torch.Size, stride: tuple[int, ...], module: nn.Module, policy: object
+    ) -> tuple[tuple[Tensor], torch.dtype]:
+        shard = self.as_subclass(Tensor)
+        if size[0] % mesh.size() == 0:
+            return (shard.view(torch.uint8),), self.dtype
+        # FSDP wants uneven shards padded to one shape, which must be the weight's own. Beside a layer's other weights,
+        # it then copies and sends these integers as bytes.
+        missing = math.ceil(size[0] / mesh.size()) - len(shard)
+        return (F.pad(shard.view(INTEGER_OF_SIZE[self.itemsize]), (0, 0, 0, missing)),), self.dtype
+
+    def fsdp_post_all_gather(
+        self, outputs: tuple[Tensor, ...], stored: torch.dtype, compute: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        """After the first gather, `out` is that view, of memory which FSDP has filled again."""
+        return (outputs[0].view(stored), ()) if out is None else None
+
+
+def is_packed(module: nn.Module, name: str) -> bool:
+    return name == "weight" and getattr(module, "quant_state", None) is not None
+
+
+def gather_packed_as_bytes(model: nn.Module) -> None:
+    """For a model that FSDP2 has sharded and not yet run. Moving it or loading weights gives it new shards."""
+    layers = [module for module in model.modules() if is_packed(module, "weight")]
+
+    def mark(*call: object) -> None:
+        for weight in (layer.weight for layer in layers):
+            if isinstance(weight, DTensor) and not isinstance(weight._local_tensor, PackedShard):
+                weight._local_tensor = weight._local_tensor.as_subclass(PackedShard)
+
+    if layers:
+        mark()
+        model.register_forward_pre_hook(mark, prepend=True)

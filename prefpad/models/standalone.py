@@ -12,18 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from prefpad.atomic import atomic_path, staged, writing_to
 from prefpad.encode.saved import BaseWeights
 from prefpad.encode.settings import vocabulary_size
-from prefpad.models.loading import BASE_COPY, HEAD, adapter_config, load_model
+from prefpad.models.loading import BASE_COPY, HEAD, INDEX, adapter_config, load_model, weight_files
 from prefpad.models.weights import whole
 from prefpad.notices import repeating
 
-_INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_config.json"
 
 
@@ -59,7 +57,8 @@ def add_base_copy(
         processor.save_pretrained(stage / BASE_COPY)
         config.save_pretrained(stage / BASE_COPY)
         config.save_pretrained(stage)
-        _write_index(stage)
+        places = {key: f"{BASE_COPY}/{path.name}" for key, path in weight_files(stage / BASE_COPY).items()}
+        (stage / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2), encoding="utf-8")
         (stage / _ADAPTER).write_text(_naming(folder / _ADAPTER, str(folder.resolve() / BASE_COPY)), encoding="utf-8")
 
 
@@ -73,17 +72,9 @@ def remove_base_copy(folder: Path, *, keep: str = "") -> None:
             with atomic_path(folder / _ADAPTER) as path:
                 path.write_text(_naming(folder / _ADAPTER, config.base_model_name_or_path), encoding="utf-8")
             (folder / "config.json").unlink(missing_ok=True)
-            (folder / _INDEX).unlink(missing_ok=True)
+            (folder / INDEX).unlink(missing_ok=True)
         if not keep or Path(keep).resolve() != base.resolve():
             shutil.rmtree(base)
-
-
-def _write_index(folder: Path) -> None:
-    places: dict[str, str] = {}
-    for path in sorted((folder / BASE_COPY).glob("model*.safetensors")):
-        with safe_open(path, "pt") as file:
-            places |= dict.fromkeys(file.keys(), f"{BASE_COPY}/{path.name}")
-    (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2), encoding="utf-8")
 
 
 def _naming(adapter_file: Path, base: str) -> str:

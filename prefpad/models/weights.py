@@ -29,7 +29,8 @@ _STRIPES = 256  # sums for each tensor, so that moving values within it shows to
 
 def weights_fingerprint(model: nn.Module, adapter: str | None = None) -> str:
     """A hash of the weights, and of the settings that change the model's log-probs. All ranks take part."""
-    base, adapters = _base_and_adapters(model)
+    base = base_model(model)
+    adapters = getattr(model, "peft_config", {}) if is_adapted(model) else {}
     hashes = {}
     reshard(model)
     state = base.state_dict(keep_vars=True)
@@ -52,7 +53,8 @@ def weights_stamp(model: nn.Module, adapter: str | None = None) -> Hashable:
 
     PyTorch's count of writes would be cheaper, but it misses those through `.data` and those of fused optimizers.
     """
-    base, adapters = _base_and_adapters(model)
+    base = base_model(model)
+    adapters = getattr(model, "peft_config", {}) if is_adapted(model) else {}
     reshard(model)
     sums = defaultdict(list)
     for _, tensor in _without_other_adapters(chain(base.named_parameters(), base.named_buffers()), adapters, adapter):
@@ -64,6 +66,15 @@ def weights_stamp(model: nn.Module, adapter: str | None = None) -> Hashable:
     own = (value.get(adapter) if type(value) is dict else value for value in found)
     scales = [value for value in own if type(value) is float]
     return *(torch.cat(group).cpu().numpy().tobytes() for group in sums.values()), repr(scales)
+
+
+def is_adapted(model: object) -> bool:
+    """Whether it is a PEFT model. Asking peft would import it, which takes seconds."""
+    return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+
+
+def base_model(model: PreTrainedModel) -> PreTrainedModel:
+    return model.get_base_model() if is_adapted(model) else model
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -108,11 +119,6 @@ def reshard(model: nn.Module) -> None:
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
-
-
-def _base_and_adapters(model: PreTrainedModel) -> tuple[PreTrainedModel, dict[str, object]]:
-    adapters = getattr(model, "peft_config", {}) if hasattr(model, "get_base_model") else {}
-    return model.get_base_model() if adapters else model, adapters
 
 
 def _without_other_adapters(

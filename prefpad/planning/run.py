@@ -24,8 +24,8 @@ from prefpad.methods.base import Method
 from prefpad.methods.kto import KTO
 from prefpad.methods.orpo import ORPO
 from prefpad.methods.stock import DPO, Reward
-from prefpad.models.loading import RESTORED, adapter_config, load_config, separate_pad_from_eos
-from prefpad.models.processors import tokenizer_and_processor
+from prefpad.models.loading import RESTORED, adapter_config, load_config
+from prefpad.models.tokenizers import separate_pad_from_eos, tokenizer_and_processor
 from prefpad.notices import repeating, say, warn
 from prefpad.packing.sequences import Sequences, TokenSequence
 from prefpad.planning.cards import CARDS

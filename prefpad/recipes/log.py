@@ -14,7 +14,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 
 from prefpad.encode.settings import position_limit
 from prefpad.models.pieces import piece_of
-from prefpad.models.stopping import end_tokens
+from prefpad.models.tokenizers import end_tokens
 from prefpad.notices import printable, say, warn
 from prefpad.trainers.base import PrefPadTrainer
 

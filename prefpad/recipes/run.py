@@ -15,7 +15,7 @@ from prefpad.atomic import atomic_path
 from prefpad.encode.settings import require_int
 from prefpad.errors import PrefPadError, exit_on_error
 from prefpad.guard import check_folder
-from prefpad.models.stopping import warn_if_endless
+from prefpad.models.tokenizers import warn_if_endless
 from prefpad.notices import printable, say
 from prefpad.recipes.earlier import check_earlier_run, keeping_earlier_run
 from prefpad.recipes.log import Answers, restored_step, summary, use_short_log

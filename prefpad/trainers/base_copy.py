@@ -10,9 +10,8 @@ from prefpad.errors import PrefPadError
 from prefpad.guard import only_writer
 from prefpad.models.loading import auto_class
 from prefpad.models.standalone import add_base_copy, head_weights
-from prefpad.models.weights import is_partitioned
+from prefpad.models.weights import base_model, is_partitioned
 from prefpad.notices import say, warn
-from prefpad.trainers.setup import base_model
 
 _NEEDS_MERGE = "For a model that loads with no arguments, run `prefpad merge`."
 

@@ -23,8 +23,8 @@ from prefpad.guard import FolderInUseError, only_writer, unused_name
 from prefpad.models.loading import WEIGHT_FILES, run_settings
 from prefpad.models.sharding import uses_fsdp2
 from prefpad.models.standalone import remove_base_copy
-from prefpad.models.stopping import saving_stop_tokens
-from prefpad.models.weights import is_partitioned, reshard, whole
+from prefpad.models.tokenizers import saving_stop_tokens
+from prefpad.models.weights import base_model, is_partitioned, reshard, whole
 from prefpad.notices import say, warn
 from prefpad.trainers.config import Options
 from prefpad.trainers.record import Recorder
@@ -38,7 +38,6 @@ from prefpad.trainers.run_folder import (
     set_aside_checkpoints,
     unfinished_after,
 )
-from prefpad.trainers.setup import base_model
 
 KIND = "prefpad run"
 VERSION = 2

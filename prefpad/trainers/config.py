@@ -14,8 +14,8 @@ from prefpad import compat
 from prefpad.encode.settings import require_int, settings_from_config
 from prefpad.engine.memory.plan import parse_budget
 from prefpad.errors import PrefPadError
-from prefpad.models.loading import processor_settings
 from prefpad.models.precision import keeping_tf32
+from prefpad.models.tokenizers import processor_settings
 from prefpad.notices import say
 
 SIMPO_BETA = 2.0

@@ -19,8 +19,7 @@ from trl.models import prepare_fsdp
 from prefpad import compat, ranks
 from prefpad.models import pieces
 from prefpad.models.gather_check import GatherCheck
-from prefpad.models.packed_shards import gather_packed_as_bytes
-from prefpad.models.sharding import MIXED_PRECISION, FsdpSettings, finish_fsdp, uses_fsdp2
+from prefpad.models.sharding import MIXED_PRECISION, FsdpSettings, finish_fsdp, gather_packed_as_bytes, uses_fsdp2
 from prefpad.notices import say, warn
 
 T = TypeVar("T")

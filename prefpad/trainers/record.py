@@ -15,7 +15,7 @@ from prefpad.engine.check.training import without_a_trace
 from prefpad.methods.base import Method
 from prefpad.methods.stock import Reward
 from prefpad.models.identity import adapter_settings, base_weights, mismatch, probe_ids, quantization_of, score_probes
-from prefpad.models.reference import IN_MEMORY
+from prefpad.models.runs import IN_MEMORY
 from prefpad.notices import warn
 from prefpad.trainers.setup import Arguments
 

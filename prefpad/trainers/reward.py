@@ -29,14 +29,15 @@ from prefpad.errors import PrefPadError
 from prefpad.methods.base import Batch
 from prefpad.methods.stock import Reward
 from prefpad.models.framing import adding_nothing, framing_for_training, mark_segments, require_segments
-from prefpad.models.loading import separate_pad_from_eos
+from prefpad.models.tokenizers import separate_pad_from_eos
+from prefpad.models.weights import base_model
 from prefpad.notices import say
 from prefpad.trainers.base import ComputeMetrics, Optimizers, PrefPadTrainer, default_config
 from prefpad.trainers.base_copy import save_base_copy
 from prefpad.trainers.batches import Collator, Columns
 from prefpad.trainers.config import PrefPadRewardConfig
 from prefpad.trainers.data import DataLike, Encoded, MappedStream, Unread, column, mapped
-from prefpad.trainers.setup import Arguments, Processor, base_model
+from prefpad.trainers.setup import Arguments, Processor
 
 _SIDES, _SCORES = ("chosen_ids", "rejected_ids"), ("score_chosen", "score_rejected")
 _DROPPED = ("prompt_ids", *MASK_COLUMNS)

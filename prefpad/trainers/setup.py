@@ -32,12 +32,11 @@ from prefpad.models.loading import (
     disable_functional_dropout,
     keep_quantized_weights_trainable,
     load_model,
-    load_processor,
-    load_tokenizer,
 )
-from prefpad.models.sharding import FsdpSettings, check_shardable, mend_fsdp, shardable_quantization
+from prefpad.models.sharding import FsdpSettings, check_shardable, fix_fsdp_settings, shardable_quantization
+from prefpad.models.tokenizers import load_processor, load_tokenizer
 from prefpad.models.vocab import pad_vocabulary
-from prefpad.models.weights import is_partitioned
+from prefpad.models.weights import base_model, is_partitioned
 from prefpad.notices import say, warn
 from prefpad.stack import release
 from prefpad.trainers.config import Options
@@ -148,10 +147,6 @@ def trl_head(
     return TokenScores(*outputs[: 5 if statistics else 1])
 
 
-def base_model(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
-    return model.get_base_model() if is_peft_model(model) else model
-
-
 def _model(
     model: str | PreTrainedModel | PeftModel,
     args: TrainingArguments,
@@ -168,7 +163,7 @@ def _model(
         if args.model_init_kwargs:
             warn("`model_init_kwargs` is ignored, because the model is already loaded.")
         quantized = getattr(model, "is_quantized", False)
-        mend_fsdp(args, peft=peft or is_peft_model(model), quantized=quantized, needs_whole_weights=False)
+        fix_fsdp_settings(args, peft=peft or is_peft_model(model), quantized=quantized, needs_whole_weights=False)
         check_shardable(args, model)
         return model
 
@@ -186,7 +181,7 @@ def _model(
     quantized = quantization is not None and not getattr(quantization, "dequantize", False)
     if quantized and not peft:
         raise PrefPadError("Quantized weights cannot be trained themselves. Add `peft_config` (--use_peft) for QLoRA.")
-    mend_fsdp(args, peft=peft, quantized=quantized, needs_whole_weights=whole)
+    fix_fsdp_settings(args, peft=peft, quantized=quantized, needs_whole_weights=whole)
     options.setdefault("dtype", "float32")
     if quantized:
         quantization, options["dtype"] = shardable_quantization(args, quantization, options["dtype"])

@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from prefpad.models.loading import is_reward_model, load_model
-from prefpad.models.placement import Placement
-from prefpad.models.runs import load_run
+from prefpad.models.runs import Placement, load_run
 from tests.distributed import scenarios
 from tests.distributed.launch import finish, start
 from tests.distributed.runs import series

@@ -99,7 +99,7 @@ def test_offload_is_refused_where_the_ranks_cannot_exchange_host_tensors(mocker)
     """As under `torchrun`, which lacks the variables that make accelerate add gloo to NCCL."""
     given = {"fsdp_version": 2, "cpu_offload": True, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
     args = SimpleNamespace(fsdp_plugin_args=given, device=torch.device("cuda"), world_size=2)
-    mend = partial(sharding.mend_fsdp, args, peft=False, quantized=False, needs_whole_weights=False)
+    mend = partial(sharding.fix_fsdp_settings, args, peft=False, quantized=False, needs_whole_weights=False)
     mocker.patch("torch.distributed.is_initialized", return_value=True)
     mocker.patch("torch.distributed.get_backend_config", side_effect=["cuda:nccl,cpu:gloo", "cuda:nccl"])
     mend()

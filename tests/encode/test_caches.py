@@ -18,7 +18,7 @@ from prefpad.encode.prepared import is_prepared, open_prepared, prepare_cached, 
 from prefpad.encode.settings import EncodeSettings
 from prefpad.encode.store import load_reference, save_reference
 from prefpad.encode.table import check_vocabulary, ids_fingerprint
-from prefpad.models.loading import separate_pad_from_eos
+from prefpad.models.tokenizers import separate_pad_from_eos
 from tests.encode import samples
 from tests.encode.samples import chat, plain, real_tokenizer, turns, write_rows
 from tests.tiny import TEMPLATE, VOCAB, text_pairs, tiny_tokenizer

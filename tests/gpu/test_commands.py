@@ -11,8 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Trainer
 
-from prefpad.models.placement import Placement
-from prefpad.models.runs import load_run
+from prefpad.models.runs import Placement, load_run
 from prefpad.recipes import dpo
 from tests import simcuda
 from tests.encode.samples import write_rows

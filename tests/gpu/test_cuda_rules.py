@@ -17,7 +17,7 @@ from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.flash import find_varlen
 from prefpad.engine.unfold import Paths
 from prefpad.models.gather_check import GatherCheck
-from prefpad.models.packed_shards import gather_packed_as_bytes
+from prefpad.models.sharding import gather_packed_as_bytes
 from prefpad.packing.tree import plan_tree
 from tests.encode.samples import write_rows
 from tests.gpu.cases import ON_GPU, quantized, trainer_for

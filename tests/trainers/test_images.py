@@ -13,7 +13,8 @@ from datasets import Dataset, IterableDataset
 from prefpad import PrefPadCollator, PrefPadError
 from prefpad.encode.settings import EARLIER_REVISION, REVISION
 from prefpad.engine import tower
-from prefpad.models.loading import load_model, load_processor
+from prefpad.models.loading import load_model
+from prefpad.models.tokenizers import load_processor
 from prefpad.recipes import dpo
 from prefpad.trainers.setup import check_image_attention
 from tests.tiny_vision import (
