@@ -75,7 +75,9 @@ def parse_kinds(lists: Iterable[str]) -> frozenset[str]:
 
 class Cleaner:
     def __init__(self, kinds: Collection[str], tests: Sequence[Test] = ()) -> None:
-        self.kinds, self.tests, self.dropped = kinds, tests, Notices()
+        self.kinds = kinds
+        self.tests = tests
+        self.dropped = Notices()
         self._repeats = Repeats() if DUPLICATES in kinds or CONTRADICTIONS in kinds else None
         self.seen = self._with_scores = 0
         self._selected = np.ones(0, dtype=bool)
@@ -112,7 +114,8 @@ class Cleaner:
         return self.seen - self.dropped.counts.total()
 
     def _by_scores(self, example: TextExample) -> str | None:
-        better, worse = example.numbers.get("score_chosen"), example.numbers.get("score_rejected")
+        better = example.numbers.get("score_chosen")
+        worse = example.numbers.get("score_rejected")
         if better is None or worse is None:
             return None
         self._with_scores += 1
@@ -122,7 +125,8 @@ class Cleaner:
 
     def _unrepeated(self, repeats: Repeats) -> np.ndarray:
         """Both sides of a contradiction go, because the order of a file does not say which label is right."""
-        keep, found = np.ones(len(repeats), dtype=bool), {}
+        keep = np.ones(len(repeats), dtype=bool)
+        found = {}
         if DUPLICATES in self.kinds:
             found["duplicating an earlier one"] = repeats.duplicates()[0]
         if CONTRADICTIONS in self.kinds:
@@ -131,7 +135,8 @@ class Cleaner:
         for reason, examples in found.items():
             if len(examples := examples[keep[examples]]):
                 keep[examples] = False
-                self.dropped.counts[reason], self.dropped.places[reason] = len(examples), repeats.origins(examples[:1])
+                self.dropped.counts[reason] = len(examples)
+                self.dropped.places[reason] = repeats.origins(examples[:1])
         return keep
 
 
@@ -139,13 +144,15 @@ class HeldOutPrompts:
     """The prompts of evaluation data. Those of the training data's `columns` that it has apply to it too."""
 
     def __init__(self, name: str, columns: Mapping[str, str], encoding: str | None) -> None:
-        self.name, self._hashes = name, set[int]()
+        self.name = name
+        self._hashes = set[int]()
         layout_for = cache(partial(_layout, columns))
 
         def is_header(cells: list[str]) -> int:
             return header_fit(cells, columns) or bool(layout_for(tuple(cells)).prompt_columns)
 
-        lacking, names = Notices(), dict[str, None]()
+        lacking = Notices()
+        names = dict[str, None]()
         for row in (row for source in _splits(name, encoding) for row in source.rows(is_header)):
             found = _prompts(row, layout_for(tuple(row.values)))
             hashes = {question_hash(each.prompt, each.images) for each in found} - {0}
@@ -257,7 +264,8 @@ class _Places:
         self._earlier = 0
 
     def key(self, origin: Origin) -> int:
-        self._last, self._earlier = origin, self._earlier + 1 if origin == self._last else 0
+        self._earlier = self._earlier + 1 if origin == self._last else 0
+        self._last = origin
         place = os.path.abspath(origin.source), origin.unit, origin.number, self._earlier
         return xxh3_64_intdigest(ascii(place).encode())
 

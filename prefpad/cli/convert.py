@@ -3,22 +3,16 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from prefpad import notices
 from prefpad.cli.flags import Flags, refuse_given, with_groups
-from prefpad.cli.options import (
-    EncodeOptions,
-    SourceArgument,
-    SourceOptions,
-)
+from prefpad.cli.options import EncodeOptions, SourceArgument, SourceOptions, panel
 from prefpad.errors import PrefPadError
 
-
-def _cleaning(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="Cleaning")
+_cleaning = panel("Cleaning")
 
 
 @with_groups
@@ -37,14 +31,17 @@ def convert(
         str | None, typer.Option(metavar="COLUMN,...", help="Other columns to copy, as in subset,id; or all.")
     ] = None,
     drop: Annotated[
-        list[str] | None, _cleaning("KIND,...", "Any of duplicates, contradictions, ties, reversed and overlong.")
+        list[str] | None,
+        _cleaning("Any of duplicates, contradictions, ties, reversed and overlong.", metavar="KIND,..."),
     ] = None,
-    scores: Annotated[Path | None, _cleaning("FILE", "Drop pairs by their margins in a `prefpad score` file.")] = None,
-    min_margin: Annotated[float, _cleaning("NUMBER", "The least margin in --scores that is kept.")] = 0.0,
+    scores: Annotated[
+        Path | None, _cleaning("Drop pairs by their margins in a `prefpad score` file.", metavar="FILE")
+    ] = None,
+    min_margin: Annotated[float, _cleaning("The least margin in --scores that is kept.", metavar="NUMBER")] = 0.0,
     exclude_prompts: Annotated[
-        list[str] | None, _cleaning("SOURCE", "Drop prompts that this evaluation data has. It can be repeated.")
+        list[str] | None, _cleaning("Drop prompts that this evaluation data has. It can be repeated.", metavar="SOURCE")
     ] = None,
-    model: Annotated[str | None, _cleaning("NAME", "Compare and measure pairs in this model's tokens.")] = None,
+    model: Annotated[str | None, _cleaning("Compare and measure pairs in this model's tokens.", metavar="NAME")] = None,
 ) -> None:
     """Write preference data in TRL's form, and drop duplicates, contradictions and other unwanted pairs on request."""
     from prefpad.clean import drops
@@ -74,9 +71,10 @@ def convert(
         check_format(output)
         check_file(output, reads=[source, *opened.files, *(exclude_prompts or ()), scores])
     margins = None if scores is None else drops.LowMargins(scores, min_margin)
-    tests: list[drops.Test] = [margins] if margins else []
-    if exclude_prompts:
-        tests = [*(drops.HeldOutPrompts(name, opened.columns, reading.encoding) for name in exclude_prompts), *tests]
+    tests: list[drops.Test] = [
+        drops.HeldOutPrompts(name, opened.columns, reading.encoding) for name in exclude_prompts or ()
+    ]
+    tests += [margins] if margins else []
     examples = opened.examples(counts)
     examples = examples if output is None else tracked(examples, f"Reading {opened.name}")
     candidates: Iterator[drops.Candidate] = map(drops.Candidate, examples)

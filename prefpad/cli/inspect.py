@@ -11,16 +11,12 @@ import typer
 
 from prefpad import notices
 from prefpad.cli.flags import Flags, flag, given, refuse_given, with_groups
-from prefpad.cli.options import (
-    EncodeOptions,
-    SourceArgument,
-    SourceOptions,
-    panel,
-)
+from prefpad.cli.options import EncodeOptions, SourceArgument, SourceOptions, panel
 from prefpad.errors import PrefPadError
 
 if TYPE_CHECKING:
     from prefpad.report.records import DataReport
+    from prefpad.report.survey import Survey
 
 _output = panel("Output")
 
@@ -40,8 +36,11 @@ def inspect(
 ) -> None:
     """Show what training would make of preference data: rows kept, skipped and cut, lengths, and an example."""
     from prefpad.guard import check_file, new_file
-    from prefpad.report import as_html, as_json_text, print_report, survey_text, survey_tokens
+    from prefpad.report.page import as_html
+    from prefpad.report.records import as_json_text
     from prefpad.report.sections import clean_command
+    from prefpad.report.survey import Survey
+    from prefpad.report.terminal import print_report
 
     if model is None:
         refuse_given(context, [*vars(encoding), "batch_size"], "without a tokenizer. Add --model.")
@@ -51,24 +50,8 @@ def inspect(
     with redirect_stdout(sys.stderr):  # whatever a library prints must not get into the JSON
         opened = reading.open(source)
         check_file(html, reads=[source, *opened.files])
-        if model is None:
-            report = survey_text(opened, strict=reading.strict, example=example, all_lines=all_lines)
-        else:
-            tokenizer, settings, images = encoding.for_model(model)
-            report = survey_tokens(
-                opened,
-                tokenizer,
-                settings,
-                model=model,
-                task=encoding.task,
-                positions=_positions(model, encoding.trust_remote_code),
-                batch_size=batch_size,
-                strict=reading.strict,
-                example=example,
-                all_lines=all_lines,
-                processor=images,
-            )
-            report = _with_layout(report, model, encoding.trust_remote_code)
+        survey = Survey(opened, strict=reading.strict, example=example, all_lines=all_lines)
+        report = survey.in_characters() if model is None else _in_tokens(survey, model, encoding, batch_size)
     report = replace(report, clean_command=clean_command(report, source, _words_for_convert(context)))
     if html:
         with new_file(html) as temporary:
@@ -103,31 +86,26 @@ def _refuse_prepared(source: str) -> None:
             )
 
 
-def _with_layout(report: "DataReport", model: str, trust_remote_code: bool) -> "DataReport":
-    """Say what training will do with the model, and show the packed slots only if it will pack."""
-    if report.slots is None:
-        return report
+def _in_tokens(survey: "Survey", model: str, encoding: EncodeOptions, batch_size: int) -> "DataReport":
+    """Also say what training will do with the model, and show the packed slots only if it will pack."""
+    from prefpad.encode.settings import position_limit
     from prefpad.engine.check.forecast import forecast
     from prefpad.engine.heads import RewardHead, TokenHead
     from prefpad.models.loading import load_config
 
-    config = load_config(model, trust_remote_code=trust_remote_code)
+    trusted = encoding.trust_remote_code
+    tokenizer, settings, images = encoding.for_model(model)
+    config = load_config(model, trust_remote_code=trusted)
+    positions = position_limit(config) or max(getattr(config.get_text_config(), "max_position_embeddings", 0) or 0, 0)
+    report = survey.in_tokens(tokenizer, settings, images, encoding.task, batch_size, positions or None)
+    report = replace(report, model=model)
+    if report.slots is None:
+        return report
     head = RewardHead() if report.task == "reward" else TokenHead()
     try:
-        found = forecast(config, head, images=report.images is not None, trust_remote_code=trust_remote_code)
+        found = forecast(config, head, images=report.images is not None, trust_remote_code=trusted)
     except Exception as error:  # the model's own code, which the report on the data can do without
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         return replace(report, training=f"Whether this model packs is not known, as it could not be built ({cause}).")
     training = f"{found} That is judged from its config; `prefpad verify` checks it with the weights."
     return replace(report, training=training, slots=None if found.reason else report.slots)
-
-
-def _positions(model: str, trust_remote_code: bool) -> int | None:
-    """The longest sequence that the model was made for, where its config says."""
-    from prefpad.encode.settings import position_limit
-    from prefpad.models.loading import load_config
-
-    config = load_config(model, trust_remote_code=trust_remote_code)
-    return (
-        position_limit(config) or max(getattr(config.get_text_config(), "max_position_embeddings", 0) or 0, 0) or None
-    )

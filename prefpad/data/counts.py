@@ -89,7 +89,8 @@ class RowCounts:
 
     def describe_reading(self, name: str) -> str:
         """For example `a.jsonl: 9 pairs from 10 rows (prompt -> chosen / rejected); skipped none.`"""
-        examples, rows = counted(self.examples, self.kind.noun), counted(self.rows, "row")
+        examples = counted(self.examples, self.kind.noun)
+        rows = counted(self.rows, "row")
         layout = f" ({self.layout})" if self.layout else ""
         note = f" Note: {self.remarks.describe()}." if self.remarks.counts else ""
         return f"{name}: {examples} from {rows}{layout}; skipped {self.skipped.describe() or 'none'}.{note}"

@@ -126,6 +126,15 @@ class DataLayout:
         return next(filter(self.has, _REPLY_ROLES.get(self.form or "", ())), "")
 
     @cached_property
+    def read_roles(self) -> list[str]:
+        """The roles from which `form` takes the replies."""
+        if self.form == "pair":
+            return [self.reply_role, "rejected" if self.has("rejected") else "rejected_images"]
+        if self.form == "side by side":
+            return [f"response_{label}" for label in self.labels]
+        return ["responses" if self.form == "list" else self.reply_role or "response"]
+
+    @cached_property
     def form(self) -> str | None:
         """How the replies are given, or None if they are not."""
         unjudged = self.wanted is not Wanted.EXAMPLES
@@ -168,18 +177,11 @@ class DataLayout:
         prompt = self.prompt_columns
         if self.wanted is not Wanted.EXAMPLES:
             return " + ".join(prompt) or "implicit prompt"
-        if self.form == "pair":
-            replies = [self.reply_role, "rejected" if self.has("rejected") else "rejected_images"]
-            if self.has("prompt") and self.reply_role != "messages":
-                prompt = [column for column in prompt if column not in self.roles.get("messages", ())]
-        elif self.form == "labelled":
-            replies = [self.reply_role]
-            prompt = [column for column in prompt if column not in self.roles[self.reply_role]]
-        elif self.form == "side by side":
-            replies = [f"response_{label}" for label in self.labels]
-        else:
-            replies = ["responses" if self.form == "list" else "response"]
-        text = f"{' + '.join(prompt) or 'implicit prompt'} -> {' / '.join(self.roles[role][0] for role in replies)}"
+        if self.form == "labelled" or (self.form == "pair" and self.has("prompt") and self.reply_role != "messages"):
+            hidden = self.reply_role if self.form == "labelled" else "messages"
+            prompt = [column for column in prompt if column not in self.roles.get(hidden, ())]
+        replies = [self.roles[role][0] for role in self.read_roles]
+        text = f"{' + '.join(prompt) or 'implicit prompt'} -> {' / '.join(replies)}"
         judges = [role for role in ("winner", "scores", "ranks") if self.has(role) and self.form != "pair"]
         text += f" by {self.roles[judges[0]][0]}" if judges else ""
         return f"{self.name}: {text}" if self.name else text

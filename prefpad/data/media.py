@@ -21,14 +21,16 @@ from prefpad.data.records import MalformedError, Message, Origin, Text, TextExam
 from prefpad.data.values import Cell, is_blank, leaves, structure
 
 SUCH_AS = ", such as "  # in a reason for skipping, this stands between the fault and the file
-_FETCH, _FOLDER = "PREFPAD_FETCH_IMAGES", "PREFPAD_IMAGE_FOLDER"
+_FETCH = "PREFPAD_FETCH_IMAGES"
+_FOLDER = "PREFPAD_IMAGE_FOLDER"
 _FETCH_SECONDS = 30
 _BASE64 = re.compile(r"data:[^,]*;base64,|(?=/9j/|iVBORw0KGgo)")  # how a JPEG and a PNG begin
 
 
 def with_images(example: TextExample, layout: DataLayout) -> TextExample:
     """The example as it is, if it has no image."""
-    row, prompt = example.row, example.prompt
+    row = example.row
+    prompt = example.prompt
     for role in ("videos", "audios"):
         if cells := _items(layout.cell(row, role)):
             raise MalformedError(
@@ -36,7 +38,8 @@ def with_images(example: TextExample, layout: DataLayout) -> TextExample:
             )
     if any(map(_parts, example.replies)):
         raise MalformedError("a reply holds an image, which a model cannot write. Move it to the prompt.")
-    cells, parts = _items(layout.cell(row, "images")), _parts(prompt)
+    cells = _items(layout.cell(row, "images"))
+    parts = _parts(prompt)
     others = _items(layout.cell(row, "rejected_images"))
     if not (cells or parts or others):
         if layout.has("images") and _marks(prompt):

@@ -9,7 +9,8 @@ from prefpad.data.records import MalformedError, Message
 from prefpad.data.values import TOO_DEEP, Cell, is_blank, is_missing, kind_of, parse, structure, too_deep
 
 REASONING = "reasoning_content"
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 IMAGES = "images"  # a message holds its image parts under this key until its example takes them
 NO_MEDIA = "prefpad reads only text, and images in the prompt. Remove it."
 

@@ -34,7 +34,8 @@ def recognise(
         layout = layout_of(names, {"chosen": "output.0", "rejected": "output.1", **columns})
     layout = replace(layout, wanted=wanted)
     if needs_pairs and layout.kind is DataKind.UNPAIRED:
-        label, can_pair = layout.roles["winner"][0], layout.has("response") and layout.prompt_columns
+        label = layout.roles["winner"][0]
+        can_pair = layout.has("response") and layout.prompt_columns
         raise MalformedError(
             f'the data is unpaired: each row has one reply, and "{label}" says whether it is good, as for KTO. '
             + NEEDS_PAIRS
@@ -82,7 +83,8 @@ def header_fit(cells: list[str], columns: Mapping[str, str]) -> int:
 
 def layout_of(names: list[str], columns: Mapping[str, str]) -> DataLayout:
     """The roles that these columns fill, whether or not they hold replies to compare."""
-    layout, present = assign(names, columns), {squash(name): name for name in reversed(names)}
+    layout = assign(names, columns)
+    present = {squash(name): name for name in reversed(names)}
     for known in KNOWN:
         own = known.columns.split()
         fits = all(squash(name) in present for name in own) and known.spelled in ("", *names)

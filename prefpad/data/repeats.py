@@ -46,8 +46,10 @@ class Repeats:
     """Examples are numbered from 0, in the order in which they were added."""
 
     def __init__(self) -> None:
-        self._forwards, self._backwards = array("Q"), array("Q")
-        self._numbers, self._files = array("Q"), array("I")
+        self._forwards = array("Q")
+        self._backwards = array("Q")
+        self._numbers = array("Q")
+        self._files = array("I")
         self._file_names: dict[tuple[str, str], int] = {}
 
     def __len__(self) -> int:

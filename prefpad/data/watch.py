@@ -31,16 +31,15 @@ class PromptWatch:
     def __init__(self, layout: DataLayout, notices: Notices) -> None:
         self.layout = layout
         self.notices = notices
-        read = {"pair": (layout.reply_role, "rejected"), "labelled": (layout.reply_role,), "list": ("responses",)}
-        replies = read.get(layout.form or "", [f"response_{label}" for label in layout.labels] or ["response"])
-        others = [name for role in layout.reply_roles for name in layout.roles[role][role in replies :]]
+        others = [name for role in layout.reply_roles for name in layout.roles[role][role in layout.read_roles :]]
         columns = [*layout.prompt_columns, *layout.roles.get("context", ()), *layout.unused]
         columns += others if layout.wanted is Wanted.EXAMPLES else []
         self.suspects = [name for name in columns if name not in (*layout.roles.get("history", ()), *layout.reshaped)]
         self.named: set[str] = set()
 
     def check(self, example: TextExample) -> None:
-        prompt, layout = example.prompt, self.layout
+        prompt = example.prompt
+        layout = self.layout
         is_empty = isinstance(prompt, str) and not prompt.strip()
         by_chance = (
             isinstance(prompt, str)
@@ -94,7 +93,8 @@ class PromptWatch:
         parts = [part for part in leaves([example.prompt, *example.replies]) if isinstance(part, str)]
         if isinstance(example.prompt, str):
             parts = [f"{example.prompt}{reply}" for reply in example.replies or [""]]
-        exact, held = set(parts), "\n".join(parts)
+        exact = set(parts)
+        held = "\n".join(parts)
         return not all(isinstance(text, str) and (text in exact or text.strip() in held) for text in wanted)
 
 

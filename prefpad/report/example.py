@@ -35,7 +35,8 @@ def token_example(
     encoded: EncodedExample, tokenizer: Tokenizer, task: str, images: ImageEncoder | None = None
 ) -> ShownExample:
     """The spans that are not cut hold exactly the tokens that the model reads."""
-    whole, fitted = encoded.whole, encoded.fitted
+    whole = encoded.whole
+    fitted = encoded.fitted
     prompt = _with_cuts(whole.prompt, fitted.prompt, ["prompt"] * len(fitted.prompt))
 
     def spans(context: Marked, marked: Marked) -> list[Span]:
@@ -71,7 +72,8 @@ def _with_cuts(before: np.ndarray, after: np.ndarray, marks: list[Mark]) -> Mark
     """
     start = shared_length(before, after)
     end = shared_length(before[start:][::-1], after[start:][::-1])
-    gap, island = before[start : len(before) - end].tolist(), after[start : len(after) - end].tolist()
+    gap = before[start : len(before) - end].tolist()
+    island = after[start : len(after) - end].tolist()
     places = (at for at in reversed(range(len(gap))) if gap[at : at + len(island)] == island)
     at = next(places, len(gap))  # an island that was tokenized anew is not found, and follows the gap
     kept: Marked = list(zip(after.tolist(), marks, strict=True))

@@ -1,13 +1,14 @@
 """A few numbers for each pair, and the statistics that follow from them. No text or token is kept."""
 
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from prefpad.collate.pad import round_up
 from prefpad.data.counts import Notices
-from prefpad.data.records import TextExample, two_sides
+from prefpad.data.records import DataKind, Origin, TextExample, two_sides
 from prefpad.data.repeats import Identity, Repeats
 from prefpad.encode.tokens import TokenExample
 from prefpad.report.example import shown_images
@@ -17,7 +18,8 @@ WHOLE_PERCENT = 95  # of the pairs, at the suggested `max_length`
 LENGTH_STEP = 64
 
 _MOST_BINS = 50
-_TIE, _REVERSED = "the two scores are equal", "the rejected reply has the higher score"
+_TIE = "the two scores are equal"
+_REVERSED = "the rejected reply has the higher score"
 MOST_SHOWN = 8
 _NO_ROOM = "the prompt with its images fills max_length"
 
@@ -26,71 +28,104 @@ class Measures:
     """A finding lists its first `most_places` places, or all of them if that is None."""
 
     def __init__(self, unit: Unit, most_places: int | None) -> None:
-        self.unit, self.most_places = unit, most_places
-        self._sizes = array("I")  # prompt, chosen and rejected, pair after pair
-        self._prompts, self._repeats = array("Q"), Repeats()
-        self._scored, self._odd_scores = 0, Notices(most_places=most_places)
-        self._labels, self.images = array("B"), ImageTally(most_places)
+        self.unit = unit
+        self.most_places = most_places
+        self._found = Notices(most_places)
+        self._repeats = Repeats()
+        self._prompt_keys = array("Q")
+        self._lengths = {part: array("I") for part in ("prompt", "longest", "chosen", "rejected")}
+        self._longer: Counter[str] = Counter()
+        self._with_scores = 0
+        self._with_images = 0
+        self._image_keys = array("Q")
+        self._image_tokens = array("I")
+        self._first_images: dict[str, ShownImage] = {}
 
     def add(self, example: TextExample | TokenExample, sizes: Sequence[int], identity: Identity) -> None:
         """`sizes` are those of the prompt and the replies."""
-        self._sizes.extend((sizes[0], *two_sides(sizes[1:], example.label, 0)))
-        self._prompts.append(identity.prompt)
+        prompt, *replies = sizes
+        self._lengths["prompt"].append(prompt)
+        self._lengths["longest"].append(max(replies))
+        chosen, rejected = two_sides(replies, example.label, 0)
+        if example.label is not False:
+            self._lengths["chosen"].append(chosen)
+        if example.label is not True:
+            self._lengths["rejected"].append(rejected)
+        if example.label is None and chosen != rejected:
+            self._longer["chosen" if chosen > rejected else "rejected"] += 1
+        self._prompt_keys.append(identity.prompt)
         self._repeats.add(identity, example.origin)
-        if example.label is not None:
-            self._labels.append(example.label)
-        better, worse = example.numbers.get("score_chosen"), example.numbers.get("score_rejected")
+        better = example.numbers.get("score_chosen")
+        worse = example.numbers.get("score_rejected")
         if better is not None and worse is not None:
-            self._scored += 1
+            self._with_scores += 1
             if better <= worse:
-                self._odd_scores.add(_TIE if better == worse else _REVERSED, example.origin)
+                self._found.add(_TIE if better == worse else _REVERSED, example.origin)
+        self._with_images += bool(example.images)
+        for image in shown_images(example):
+            self._image_keys.append(int(image.file.key[:16], 16))
+            self._image_tokens.append(image.tokens or 0)
+            if len(self._first_images) < MOST_SHOWN:
+                self._first_images.setdefault(image.file.key, image)
+
+    def add_full_prompt(self, origin: Origin) -> None:
+        self._found.add(_NO_ROOM, origin)
 
     def prompts(self) -> int:
-        return len(np.unique(self._prompts))
+        return len(np.unique(self._prompt_keys))
 
-    def duplicates(self) -> Finding:
-        reason = f"the same as an earlier {'example' if self._labels else 'pair'}"
-        return self._echoes(reason, *self._repeats.duplicates())
+    def duplicates(self, kind: DataKind) -> Finding:
+        return self._echoes(f"the same as an earlier {kind.noun}", *self._repeats.duplicates())
 
-    def contradictions(self) -> Finding:
-        swapped = "example with the opposite label" if self._labels else "pair with chosen and rejected swapped"
-        return self._echoes(f"an earlier {swapped}", *self._repeats.contradictions())
+    def contradictions(self, kind: DataKind) -> Finding:
+        opposite = "the opposite label" if kind is DataKind.UNPAIRED else "chosen and rejected swapped"
+        return self._echoes(f"an earlier {kind.noun} with {opposite}", *self._repeats.contradictions())
 
     def scores(self) -> ScoreFindings | None:
-        counts, places = self._odd_scores.counts, self._odd_scores.places
-        findings = (Finding(reason, counts[reason], places.get(reason, [])) for reason in (_TIE, _REVERSED))
-        return ScoreFindings(self._scored, *findings) if self._scored else None
+        if not self._with_scores:
+            return None
+        return ScoreFindings(self._with_scores, finding(self._found, _TIE), finding(self._found, _REVERSED))
+
+    def images(self) -> ImageCounts | None:
+        if not self._with_images:
+            return None
+        return ImageCounts(
+            pairs=self._with_images,
+            count=len(self._image_keys),
+            distinct=len(np.unique(self._image_keys)),
+            tokens=sum(self._image_tokens) or None,
+            most_tokens=max(self._image_tokens) or None,
+            no_room=finding(self._found, _NO_ROOM),
+            first=list(self._first_images.values()),
+        )
 
     def lengths(self) -> Lengths:
-        prompt, chosen, rejected = self._columns()
-        longer = np.maximum(chosen, rejected)
-        if self._labels:
-            desirable = np.asarray(self._labels, dtype=bool)
-            chosen, rejected = chosen[desirable], rejected[~desirable]
+        prompt, longest, chosen, rejected = map(np.asarray, self._lengths.values())
         return Lengths(
             self.unit,
             len(prompt),
             prompt=spread(prompt, prompt),
-            chosen=spread(chosen, longer),
-            rejected=spread(rejected, longer),
-            pair=spread(prompt + longer, prompt + longer),
-            chosen_longer=0 if self._labels else int((chosen > rejected).sum()),
-            rejected_longer=0 if self._labels else int((rejected > chosen).sum()),
+            chosen=spread(chosen, longest),
+            rejected=spread(rejected, longest),
+            pair=spread(prompt + longest, prompt + longest),
+            chosen_longer=self._longer["chosen"],
+            rejected_longer=self._longer["rejected"],
         )
 
     def fit(self, max_length: int | None, positions: int | None) -> Fit:
-        prompt, chosen, rejected = self._columns()
-        needed = np.maximum(prompt, 1) + np.maximum(chosen, rejected)  # an empty prompt becomes a start token
+        # An empty prompt becomes a start token.
+        needed = np.maximum(self._lengths["prompt"], 1) + self._lengths["longest"]
         suggested = round_up(_percentile(needed, WHOLE_PERCENT), LENGTH_STEP)
         suggested = min(suggested, positions or suggested)
         whole = len(needed) if max_length is None else int((needed <= max_length).sum())
         return Fit(whole, suggested, int((needed <= suggested).sum()), positions)
 
-    def _columns(self) -> np.ndarray:
-        return np.asarray(self._sizes).reshape(-1, 3).T
-
     def _echoes(self, reason: str, found: np.ndarray, earlier: np.ndarray) -> Finding:
         return Finding(reason, len(found), *(self._repeats.origins(at[: self.most_places]) for at in (found, earlier)))
+
+
+def finding(found: Notices, reason: str) -> Finding:
+    return Finding(reason, found.counts[reason], found.places.get(reason, []))
 
 
 def spread(values: np.ndarray, scale: np.ndarray) -> Spread:
@@ -120,38 +155,6 @@ def round_step(least: float) -> int:
 def _percentile(values: np.ndarray, percent: int) -> int:
     """The least of the values that `percent` of them do not exceed, or 0 if there are none."""
     return int(np.percentile(values, percent, method="inverted_cdf")) if len(values) else 0
-
-
-class ImageTally:
-    """Keeps a hash and a number for each image, and only the first few images themselves."""
-
-    def __init__(self, most_places: int | None) -> None:
-        self._keys, self._tokens, self._examples = array("Q"), array("I"), 0
-        self._first: dict[str, ShownImage] = {}
-        self._no_room = Notices(most_places=most_places)
-
-    def add(self, example: TextExample | TokenExample, *, has_room: bool = True) -> None:
-        self._examples += bool(example.images)
-        for image in shown_images(example):
-            self._keys.append(int(image.file.key[:16], 16))
-            self._tokens.append(image.tokens or 0)
-            if len(self._first) < MOST_SHOWN:
-                self._first.setdefault(image.file.key, image)
-        if not has_room:
-            self._no_room.add(_NO_ROOM, example.origin)
-
-    def counts(self) -> ImageCounts | None:
-        if not self._examples:
-            return None
-        return ImageCounts(
-            self._examples,
-            len(self._keys),
-            len(np.unique(self._keys)),
-            sum(self._tokens) or None,
-            max(self._tokens) or None,
-            Finding(_NO_ROOM, self._no_room.counts[_NO_ROOM], self._no_room.places.get(_NO_ROOM, [])),
-            list(self._first.values()),
-        )
 
 
 def part_lengths(example: TokenExample) -> list[int]:

@@ -34,7 +34,8 @@ class Axis:
 
     @classmethod
     def over(cls, values: np.ndarray, *, finest: float = 0) -> "Axis":
-        low, high = min(float(values.min()), 0), max(float(values.max()), 0)
+        low = min(float(values.min()), 0)
+        high = max(float(values.max()), 0)
         least = max((high - low) / 6, finest) or 1
         power = 10.0 ** math.floor(math.log10(least))
         step = round_step(least / power) * power
@@ -108,7 +109,8 @@ def _with_code(words: str) -> Markup:
 
 def thumbnail(file: ImageFile) -> str:
     """A data URL of new pixels alone, so that nothing else in the user's file gets onto a page."""
-    image, buffer = on_white(file.open()), BytesIO()
+    image = on_white(file.open())
+    buffer = BytesIO()
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
     image.info.clear()
     image.save(buffer, "JPEG", quality=80)

@@ -86,7 +86,8 @@ def labels(found: Labels) -> Section:
 
 
 def images(report: DataReport, found: ImageCounts, places: int) -> Section:
-    noun, total = report.noun, report.lengths.pairs
+    noun = report.noun
+    total = report.lengths.pairs
     rows = [
         [f"{noun}s with an image", f"{found.pairs:,}", f"{share(found.pairs, total)} of {counted(total, noun)}"],
         ["images", f"{found.count:,}", f"{found.distinct:,} distinct"],
@@ -124,7 +125,9 @@ def lengths(report: DataReport) -> Section:
 
 
 def max_length(report: DataReport) -> Section:
-    fit, total, noun = report.fit, report.lengths.pairs, report.noun
+    fit = report.fit
+    total = report.lengths.pairs
+    noun = report.noun
     if fit is None or report.settings is None:
         adds = f"lengths in tokens, cut {noun}s, a suggested max_length, and slots padded and packed"
         return Section("With a model", notes=[f"--model NAME adds {adds}."])
@@ -256,14 +259,16 @@ def clean_command(report: DataReport, source: str, options: Sequence[str]) -> st
     found = {drops.DUPLICATES: report.duplicates.count, drops.CONTRADICTIONS: report.contradictions.count}
     if report.scores:
         found |= {drops.TIES: report.scores.ties.count, drops.REVERSED: report.scores.reversed.count}
-    kinds, length = [kind for kind, count in found.items() if count], []
+    kinds = [kind for kind, count in found.items() if count]
+    length = []
     if (
         report.fit
         and report.settings
         and report.settings.overlong == "drop"
         and report.fit.whole < report.lengths.pairs
     ):
-        kinds, length = [*kinds, drops.OVERLONG], ["--max-length", str(report.settings.max_length)]
+        kinds = [*kinds, drops.OVERLONG]
+        length = ["--max-length", str(report.settings.max_length)]
     skipped_at_any_length = sum(found.count for found in report.skipped) - (report.lengths.pairs - report.kept)
     if report.layout == "token ids" or not (kinds or skipped_at_any_length):
         return None

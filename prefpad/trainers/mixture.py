@@ -54,9 +54,12 @@ def converted(
     """The training and the test part. Each entry is read by its own layout, so the layouts may differ."""
     if mixture.streaming:
         warn("`streaming` is ignored, because a mixture with files is read whole.")
-    files, sizes, kinds = [], [], set[DataKind]()
+    files = []
+    sizes = []
+    kinds = set[DataKind]()
     for number, entry in enumerate(mixture.datasets):
-        source, counts = _opened(entry, columns, encoding), RowCounts(strict=strict)
+        source = _opened(entry, columns, encoding)
+        counts = RowCounts(strict=strict)
         source = source.by_label() if labels else source.pairs_only()
         files.append(Path(scratch_file()))
         with called(columns="--columns"):
