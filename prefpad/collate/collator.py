@@ -11,15 +11,13 @@ import torch
 
 from prefpad.collate.images import IMAGES, BatchImages, processor_inputs
 from prefpad.collate.pad import (
-    Padded,
-    given_kl_replies,
+    REFERENCE_COLUMNS,
     has_kl_term,
     mismatched,
     number_column,
     pad_examples,
     positions,
     rotated,
-    unpaired_batch,
 )
 from prefpad.data.counts import Notices
 from prefpad.data.pairs import example_from_row
@@ -36,7 +34,7 @@ from prefpad.encode.settings import (
     vocabulary_size,
 )
 from prefpad.encode.table import origin_of
-from prefpad.encode.tokens import TokenExample, check_ids, from_token_row, has_ids, kind_of_ids
+from prefpad.encode.tokens import TokenExample, check_ids, from_token_row, has_ids, kind_of_ids, numbers_of
 from prefpad.encode.truncate import no_room_error, overlong_error, truncate
 from prefpad.errors import PrefPadError, PrefPadWarning
 from prefpad.notices import printable
@@ -95,7 +93,8 @@ class PrefPadCollator:
         vocab_size: int | None = None,
         task: str | None = None,
     ) -> None:
-        self._images, self._shares_images = ImageEncoder.of(tokenizer), False
+        self._images = ImageEncoder.of(tokenizer)
+        self._shares_images = False
         self.processor = self._images.processor if self._images else None
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor wraps one
         if self.processor is not None and not tokenizer.chat_template:
@@ -150,7 +149,8 @@ class PrefPadCollator:
             raise PrefPadError(f"`args` is a {type(args).__name__}; expected a `DPOConfig` or a `RewardConfig`.")
         if isinstance(model, str):
             raise PrefPadError(f"`model` is the name {model!r}; pass the loaded model, or leave it out.")
-        given, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
+        given = tokenizer
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         task = "reward" if hasattr(args, "center_rewards_coefficient") else "dpo"
         settings = settings_from_config(args, getattr(model, "config", None), generates=task != "reward")
         multiple = getattr(args, "pad_to_multiple_of", None)  # left as "auto" only where TRL picks 128
@@ -176,7 +176,8 @@ class PrefPadCollator:
     def sharing_images(self, images: ImageEncoder) -> "PrefPadCollator":
         """A copy for prefpad's own trainers. It hands on each distinct image once, for the engine to run the tower."""
         twin = copy.copy(self)
-        twin._images, twin._shares_images = images, True
+        twin._images = images
+        twin._shares_images = True
         return twin
 
     @property
@@ -204,7 +205,21 @@ class PrefPadCollator:
                 raise PrefPadError(f"{example.origin}: a sequence has no tokens. Remove the row.")
             if example.kind is not kind:
                 raise PrefPadError(f"{example.origin}: the batch mixes pairs with unpaired rows. Give it one kind.")
-        batch = self._paired(examples, task) if kind is DataKind.PAIRS else self._unpaired(rows, examples)
+        batch = self._pad(examples, left=self._pads_left(examples))
+        if kind is DataKind.UNPAIRED:
+            batch |= self._kl_rows(rows, examples)
+            batch["label"] = np.array([example.label for example in examples])
+            for row, example in zip(rows, examples, strict=True):
+                example.numbers = numbers_of(row, REFERENCE_COLUMNS, example.origin)
+            given = [key for key in REFERENCE_COLUMNS if any(key in example.numbers for example in examples)]
+            batch |= {key: number_column(examples, key) for key in given}
+        elif any(key in example.numbers for example in examples for key in _NUMBERS[task]):
+            batch |= {key: number_column(examples, key) for key in _NUMBERS[task]}
+        if task == "reward" and kind is DataKind.PAIRS:
+            self._check_reward_position(examples)
+            del batch["completion_mask"]
+        elif self.task is None and "margin" in examples[0].numbers:
+            self._warn("margin", '"margin" is left out, as rows with "prompt_ids" are for DPO. See `task="reward"`.')
         return {key: torch.from_numpy(array) for key, array in batch.items()} | self._image_inputs(examples, batch)
 
     def _image_inputs(self, examples: list[TokenExample], batch: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -216,51 +231,49 @@ class PrefPadCollator:
             return {IMAGES: BatchImages.of(examples, self._images)}
         return processor_inputs(examples, self._images, batch)
 
-    def _paired(self, examples: list[TokenExample], task: str) -> dict[str, np.ndarray]:
-        if (left := self.padding_side == "left") and any(example.images for example in examples):
-            left = False
-            self._warn("side", "A batch with images is padded on the right, so that the model sets its positions.")
-        padded = self._pad(examples, left=left)
-        batch = {"input_ids": padded.input_ids, "attention_mask": padded.attention_mask}
-        if task == "dpo":
-            batch["completion_mask"] = padded.completion_mask
-        else:
-            self._check_reward_position(examples)
-        if left:
-            batch["position_ids"] = positions(padded.attention_mask)
-        if any(key in example.numbers for example in examples for key in _NUMBERS[task]):
-            batch.update({key: number_column(examples, key) for key in _NUMBERS[task]})
-        if self.task is None and task == "dpo" and "margin" in examples[0].numbers:
-            self._warn("margin", '"margin" is left out, as rows with "prompt_ids" are for DPO. See `task="reward"`.')
-        return batch
-
-    def _unpaired(self, rows: Sequence[Mapping[str, Any]], examples: list[TokenExample]) -> dict[str, np.ndarray]:
-        if self.padding_side == "left":
+    def _pads_left(self, examples: list[TokenExample]) -> bool:
+        if self.padding_side == "right":
+            return False
+        if examples[0].kind is DataKind.UNPAIRED:
             self._warn("side", "Padding on the right: TRL's KTO trainer cannot give the KL rows their own positions.")
-        others = given_kl_replies(rows, examples)
-        if others is None and (kind_of_ids(rows[0]) is None if self._makes_kl is None else self._makes_kl):
+        elif any(example.images for example in examples):
+            self._warn("side", "A batch with images is padded on the right, so that the model sets its positions.")
+        else:
+            return True
+        return False
+
+    def _kl_rows(self, rows: Sequence[Mapping[str, Any]], examples: list[TokenExample]) -> dict[str, np.ndarray]:
+        """The mismatched rows of KTO's KL term: each prompt with the KL reply that it brings, or its neighbour's."""
+        if any(has_ids(row, "KL_completion") for row in rows):
+            given = zip(rows, examples, strict=True)
+            others = [from_token_row(row, own.origin, own.kind, ["KL_completion"]) for row, own in given]
+        elif kind_of_ids(rows[0]) is None if self._makes_kl is None else self._makes_kl:
             others = rotated(examples)
-        kl_rows = [mismatched(own, other, self.max_length) for own, other in zip(examples, others or (), strict=False)]
-        for row, other in zip(kl_rows, others or (), strict=True):
+        else:
+            return {}
+        kl_rows = [mismatched(own, other, self.max_length) for own, other in zip(examples, others, strict=True)]
+        for row, other in zip(kl_rows, others, strict=True):
             if len(row.replies[0]) < len(other.replies[0]):
                 self._warn("KL", f"{row.origin}: its KL reply was cut to `max_length`. Later cuts are not reported.")
-        return unpaired_batch(rows, examples, kl_rows, self._pad)
+        return {f"KL_{key}": array for key, array in self._pad(kl_rows).items()}
 
-    def _pad(self, examples: Sequence[TokenExample], *, left: bool = False) -> Padded:
-        padded = pad_examples(
-            examples, self.pad_token_id, left=left, multiple=self.pad_to_multiple_of, limit=self._positions
-        )
+    def _pad(self, examples: Sequence[TokenExample], *, left: bool = False) -> dict[str, np.ndarray]:
+        limit = self._positions or 0
+        batch = pad_examples(examples, self.pad_token_id, left=left, multiple=self.pad_to_multiple_of, limit=limit)
         # Read as unsigned, a negative id is huge, so one pass finds both faults.
-        if padded.input_ids.view(np.uint64).max() >= (self.vocab_size or 2**63):
+        if batch["input_ids"].view(np.uint64).max() >= (self.vocab_size or 2**63):
             self._follow_vocabulary()
             for example in examples:
                 check_ids(np.concatenate([example.prompt, *example.replies]), self.vocab_size, example.origin)
-        return padded
+        if left:
+            batch["position_ids"] = positions(batch["attention_mask"])
+        return batch
 
     def _follow_vocabulary(self) -> None:
         """A trainer that adds tokens to the tokenizer, as for `chat_template_path`, resizes the model to match."""
         if self._ids_known is not None and (limit := id_limit(self.tokenizer)) > self._ids_known:
-            self._ids_known, self.vocab_size = limit, max(self.vocab_size or 0, limit)
+            self._ids_known = limit
+            self.vocab_size = max(self.vocab_size or 0, limit)
 
     def _use(self, settings: EncodeSettings) -> None:
         self._settings = settings
@@ -284,7 +297,8 @@ class PrefPadCollator:
             values = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()}
             text = example_from_row(values, origin, needs_pairs=needs_pairs)
             encoded = self._encoder.encode_one(text, remarks := Notices(), start=start)
-            whole, example = encoded.whole, encoded.fitted
+            whole = encoded.whole
+            example = encoded.fitted
             if notes := [reason for reason in remarks.counts if reason != WITHOUT_TEMPLATE]:
                 self._warn("text", f"{origin}, and any rows like it: {'; '.join(notes)}.")
         if example is not whole:

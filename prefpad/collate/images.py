@@ -1,6 +1,7 @@
 """The images of a batch: as a model's own inputs, or for the engine, which takes each distinct image once."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from prefpad.collate.pad import batch_rows
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.tokens import PromptImage, TokenExample
 
@@ -16,11 +18,13 @@ IMAGES = "prompt_images"  # the key of a batch's `BatchImages`
 ImageInputs = Mapping[str, Tensor]  # the pixels of one image or more, and what else the tower needs of them
 
 
+@dataclass(eq=False)
 class BatchImage:
     """An image that is decoded when its `inputs` are first read. If its features are cached, that never happens."""
 
-    def __init__(self, key: str, tokens: int, inputs: ImageInputs | Callable[[], ImageInputs]) -> None:
-        self.key, self.tokens, self._inputs = key, tokens, inputs
+    key: str
+    tokens: int
+    _inputs: ImageInputs | Callable[[], ImageInputs]
 
     @property
     def inputs(self) -> ImageInputs:
@@ -33,7 +37,9 @@ class BatchImages:
     """The images of each of a batch's rows. This is no dataclass or tuple, because FSDP and DDP take those apart."""
 
     def __init__(self, rows: Sequence[Sequence[BatchImage]], token_id: int, type_keys: Sequence[str]) -> None:
-        self.rows, self.token_id, self.type_keys = rows, token_id, type_keys
+        self.rows = rows
+        self.token_id = token_id
+        self.type_keys = type_keys
 
     @classmethod
     def of(cls, examples: Sequence[TokenExample], encoder: ImageEncoder) -> "BatchImages":
@@ -83,8 +89,7 @@ def joined(parts: Sequence[ImageInputs], device: torch.device) -> dict[str, Tens
 
 
 def _by_row(examples: Sequence[TokenExample]) -> list[tuple[PromptImage, ...]]:
-    sides = range(len(examples[0].replies))
-    return [example.images[side] if example.images else () for side in sides for example in examples]
+    return [example.images[reply] if example.images else () for example, reply in batch_rows(examples)]
 
 
 def _tensors(encoder: ImageEncoder, rows: Sequence[Sequence[PromptImage]]) -> dict[str, Tensor]:

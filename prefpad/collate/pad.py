@@ -1,26 +1,15 @@
 """Examples as padded arrays. Masks and positions come from lengths, never from comparing ids with the pad id."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from prefpad.encode.tokens import TokenExample, from_reply_row, has_ids, numbers_of
+from prefpad.data.records import T
+from prefpad.encode.tokens import TokenExample
 from prefpad.errors import PrefPadError
 
-T = TypeVar("T")
-
 REFERENCE_COLUMNS = ("ref_logps", "ref_KL_logps")
-
-
-@dataclass(frozen=True)
-class Padded:
-    """`[sequences, width]` arrays. Of pairs, the chosen rows come first."""
-
-    input_ids: np.ndarray
-    attention_mask: np.ndarray
-    completion_mask: np.ndarray
 
 
 def round_up(length: int, multiple: int | None) -> int:
@@ -31,41 +20,41 @@ def round_up(length: int, multiple: int | None) -> int:
     return -(-length // multiple) * multiple if multiple else length
 
 
+def batch_rows(examples: Sequence[TokenExample]) -> list[tuple[TokenExample, int]]:
+    """The example of each of a batch's rows, and which of its replies that holds. The chosen replies come first."""
+    return [(example, reply) for reply in range(len(examples[0].replies)) for example in examples]
+
+
 def pad_examples(
-    examples: Sequence[TokenExample],
-    pad_id: int,
-    *,
-    left: bool = False,
-    multiple: int | None = None,
-    limit: int | None = None,
-) -> Padded:
+    examples: Sequence[TokenExample], pad_id: int, *, left: bool = False, multiple: int | None = None, limit: int = 0
+) -> dict[str, np.ndarray]:
     """The width is the longest sequence, rounded up to `multiple` but not past `limit`.
 
     >>> pair = TokenExample(np.array([5, 6]), (np.array([7, 8]), np.array([9])), None)
     >>> padded = pad_examples([pair], pad_id=0, left=True)
-    >>> padded.input_ids
-    array([[5, 6, 7, 8],
-           [0, 5, 6, 9]])
-    >>> padded.completion_mask
-    array([[0, 0, 1, 1],
-           [0, 0, 0, 1]])
+    >>> padded["input_ids"].tolist(), padded["completion_mask"].tolist()
+    ([[5, 6, 7, 8], [0, 5, 6, 9]], [[0, 0, 1, 1], [0, 0, 0, 1]])
     """
+    rows = batch_rows(examples)
     longest = max(example.length for example in examples)
     width = round_up(longest, multiple)
-    shape = (len(examples[0].replies) * len(examples), width if limit is None else max(longest, min(width, limit)))
-    ids, real, scored = np.full(shape, pad_id, dtype=np.int64), np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-    for index, example in enumerate(examples):
-        for row, reply, mask in zip(range(index, shape[0], len(examples)), example.replies, example.masks, strict=True):
-            start = shape[1] - len(example.prompt) - len(reply) if left else 0
-            boundary = start + len(example.prompt)
-            end = boundary + len(reply)
-            ids[row, start:boundary] = example.prompt
-            ids[row, boundary:end] = reply
-            real[row, start:end] = 1
-            scored[row, boundary:end] = 1 if mask is None else mask
-            if start == boundary < end:  # Nothing precedes this token but, on the left, padding.
-                scored[row, start] = 0
-    return Padded(ids, real, scored)
+    width = max(longest, min(width, limit or width))
+    ids = np.full((len(rows), width), pad_id, dtype=np.int64)
+    real = np.zeros_like(ids)
+    scored = np.zeros_like(ids)
+    for row, (example, index) in enumerate(rows):
+        reply = example.replies[index]
+        mask = example.masks[index]
+        start = width - len(example.prompt) - len(reply) if left else 0
+        boundary = start + len(example.prompt)
+        end = boundary + len(reply)
+        ids[row, start:boundary] = example.prompt
+        ids[row, boundary:end] = reply
+        real[row, start:end] = 1
+        scored[row, boundary:end] = 1 if mask is None else mask
+        if start == boundary < end:  # Nothing precedes this token but, on the left, padding.
+            scored[row, start] = 0
+    return {"input_ids": ids, "attention_mask": real, "completion_mask": scored}
 
 
 def positions(attention_mask: np.ndarray) -> np.ndarray:
@@ -108,29 +97,5 @@ def mismatched(own: TokenExample, other: TokenExample, max_length: int | None) -
     (array([5, 6]), array([ 9, 10]))
     """
     room = None if max_length is None else max_length - len(own.prompt)
-    (reply,), (mask,) = other.replies, other.masks
-    return replace(own, replies=(reply[:room],), masks=(None if mask is None else mask[:room],))
-
-
-def given_kl_replies(
-    rows: Sequence[Mapping[str, object]], examples: Sequence[TokenExample]
-) -> list[TokenExample] | None:
-    if not any(has_ids(row, "KL_completion") for row in rows):
-        return None
-    return [from_reply_row(row, own.origin, "KL_completion") for row, own in zip(rows, examples, strict=True)]
-
-
-def unpaired_batch(
-    rows: Sequence[Mapping[str, object]],
-    examples: Sequence[TokenExample],
-    kl_rows: Sequence[TokenExample],
-    pad: Callable[[Sequence[TokenExample]], Padded],
-) -> dict[str, np.ndarray]:
-    batch = dict(vars(pad(examples)))
-    if kl_rows:
-        batch |= {f"KL_{key}": array for key, array in vars(pad(kl_rows)).items()}
-    for row, own in zip(rows, examples, strict=True):
-        own.numbers = numbers_of(row, REFERENCE_COLUMNS, own.origin)
-    given = [key for key in REFERENCE_COLUMNS if any(key in own.numbers for own in examples)]
-    batch |= {key: number_column(examples, key) for key in given}
-    return {**batch, "label": np.array([own.label for own in examples])}
+    (mask,) = other.masks
+    return replace(own, replies=(other.replies[0][:room],), masks=(None if mask is None else mask[:room],))

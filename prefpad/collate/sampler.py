@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -53,9 +52,7 @@ class RankBatches:
                 yield from batches
 
     def _round(self, pairs: Sequence[int]) -> Round:
-        size, longer = divmod(len(pairs), self.ranks)
-        bounds = [rank * size + min(rank, longer) for rank in range(self.ranks + 1)]
-        return [list(pairs[start:end]) for start, end in pairwise(bounds)]
+        return [batch.tolist() for batch in np.array_split(np.asarray(pairs), self.ranks)]
 
 
 def balance(step: list[Round], costs: np.ndarray, prompts: np.ndarray | None = None) -> list[Round]:

@@ -49,7 +49,8 @@ def id_limit(tokenizer: Tokenizer) -> int:
 def unchanged(tokenizer: Tokenizer) -> Iterator[None]:
     """Turn off the truncation and padding that a back end remembers from its last call, and put them back after."""
     backend: Any = getattr(tokenizer, "backend_tokenizer", None)
-    truncation, padding = getattr(backend, "truncation", None), getattr(backend, "padding", None)
+    truncation = getattr(backend, "truncation", None)
+    padding = getattr(backend, "padding", None)
     if truncation:
         backend.no_truncation()
     if padding:
@@ -81,7 +82,8 @@ def _groups(texts: Sequence[str]) -> Iterator[list[str]]:
     for text in texts:
         if group and size + len(text) > _CHARS_A_CALL:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
         group.append(text)
         size += len(text)
     if group:

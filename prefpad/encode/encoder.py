@@ -7,9 +7,9 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, groupby, islice, repeat, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -21,18 +21,11 @@ from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.forms import spelled
 from prefpad.encode.chat.template import PLAIN_FORM, TemplateRefusedError
 from prefpad.encode.chat.writer import ChatWriter, Draft, as_messages
-from prefpad.encode.images import (
-    ImageEncoder,
-    filled,
-    has_its_image_tokens,
-    masks_after_prompts,
-    side_images,
-    with_marks,
-)
+from prefpad.encode.images import ImageEncoder
 from prefpad.encode.plain import MIXTURE_ENTRY, VOTERS, are_questions, continues, is_plain
 from prefpad.encode.render import Rendered, Renderer
 from prefpad.encode.settings import EncodeSettings, Frame
-from prefpad.encode.tokens import TokenExample, shared_length
+from prefpad.encode.tokens import SideImages, TokenExample, shared_length
 from prefpad.encode.truncate import fits, overlong_error, prompt_room, truncate
 from prefpad.errors import PrefPadError
 
@@ -52,7 +45,7 @@ class EncodedExample:
 
     whole: TokenExample
     fitted: TokenExample
-    losses: Sequence[str] = ()
+    dropped_content: Sequence[str] = ()
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the source's own columns
     example: TextExample | None = field(default=None, compare=False, repr=False)  # as it was read, if that was as text
 
@@ -63,13 +56,21 @@ class EncodedExample:
         return xxh3_64_intdigest(ids.tobytes() + b"".join(self.whole.image_keys[:1])) >> 1
 
 
+class _Drafted(NamedTuple):
+    example: TextExample
+    draft: Draft
+    texts: list[Rendered]  # the prompt, and then each side
+
+
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, settings: EncodeSettings, processor: object = None) -> None:
         """Examples with images need the model's `processor`, or the `ImageEncoder` of it."""
-        self.settings, self.images = settings, ImageEncoder.of(processor)
+        self.settings = settings
+        self.images = ImageEncoder.of(processor)
         self.frame = Frame.of(tokenizer, seq2seq=settings.seq2seq, framing=settings.framing)
         self.renderer = Renderer(tokenizer, self.frame, seq2seq=settings.seq2seq)
         self.decisions: set[bool] = set()  # what `encode` has taken for `as_chat`, where that is None
+        self._writers: dict[bool, ChatWriter] = {}
 
     def encode(
         self, examples: Iterable[TextExample], counts: RowCounts, *, keep_equal: bool = False
@@ -77,50 +78,59 @@ class Encoder:
         """Yield the examples that can be trained on, and enter the others in `counts`."""
         sources = groupby(examples, lambda example: example.row.get(MIXTURE_ENTRY))
         remaining = chain.from_iterable(self._with_decision(source) for _, source in sources)
-        while decided := list(islice(remaining, _BATCH)):
-            read = [example for example, _ in decided]
-            batch = [self._with_settings(example, counts.remarks, decision) for example, decision in decided]
-            for as_read, example, result in zip(read, batch, self._tokenize(batch), strict=True):
-                if isinstance(result, TemplateRefusedError):
-                    counts.skip(str(result), example.origin)
+        while batch := list(islice(remaining, _BATCH)):
+            drafts: list[_Drafted | TemplateRefusedError] = []
+            for as_read, decision in batch:
+                try:
+                    drafts.append(self._draft(self._with_settings(as_read, counts.remarks, decision)))
+                except TemplateRefusedError as error:
+                    drafts.append(error)
+            texts = [text for each in drafts if isinstance(each, _Drafted) for text in each.texts]
+            ids = iter(self.renderer.tokenize(texts))
+            for (as_read, _), drafted in zip(batch, drafts, strict=True):
+                if isinstance(drafted, TemplateRefusedError):
+                    counts.skip(str(drafted), as_read.origin)
                     continue
-                tokens, draft = result
-                if tokens.sides_equal and not keep_equal:
+                example, draft, texts = drafted
+                tokens = self._split(example, draft, texts, list(islice(ids, len(texts))))
+                if self._has_stray_image_token(tokens):
+                    counts.skip(_STRAY, example.origin)
+                elif tokens.sides_equal and not keep_equal:
                     templated = self.renderer.templated and not isinstance(example.prompt, str)
                     cause = "the chat template renders" if templated else "the tokenizer encodes"
                     counts.skip(f"{cause} both replies alike", example.origin)
                 elif fitted := self.admit(tokens, counts, example):
-                    for loss in draft.losses:
+                    for loss in draft.dropped_content:
                         counts.lose(loss, example.origin)
                     for note in draft.notes:
                         counts.remarks.add(note, example.origin)
-                    yield EncodedExample(tokens, fitted, draft.losses, example.row, as_read)
+                    yield EncodedExample(tokens, fitted, draft.dropped_content, example.row, as_read)
 
     def encode_one(self, example: TextExample, remarks: Notices | None = None, *, start: bool = True) -> EncodedExample:
         """Encode an example that must not be dropped. `start` is as for `truncate`."""
         remarks = remarks or Notices()
         example = self._with_settings(example, remarks)
         try:
-            tokens, draft = self._tokenize_one(example)
+            tokens, draft = self._tokenize(example)
         except TemplateRefusedError as error:
             raise PrefPadError(f"{example.origin}: {error}. Mend the row, or remove it.") from None
         for note in draft.notes:
             remarks.add(note, example.origin)
-        return EncodedExample(tokens, self._fit(tokens, example, start=start), draft.losses)
+        return EncodedExample(tokens, self._fit(tokens, example, start=start), draft.dropped_content)
 
     def encode_prompt(self, example: TextExample, remarks: Notices) -> TokenExample:
         """A prompt as the model reads it before it answers, with one empty reply. Raises `TemplateRefusedError`."""
         example = self._with_settings(example, remarks)
-        images = side_images(example, self._image_encoder(example)) if example.images else ()
         ids = self._prompt_ids(example.prompt, example)
-        tokens = TokenExample(ids, (ids[:0],), example.origin, images=images)
-        if self.images is not None and not has_its_image_tokens(tokens, self.images):
+        tokens = TokenExample(ids, (ids[:0],), example.origin, images=self._images_of(example))
+        if self._has_stray_image_token(tokens):
             raise TemplateRefusedError(_STRAY)
         return tokens
 
     def admit(self, tokens: TokenExample, counts: RowCounts, example: TextExample | None = None) -> TokenExample | None:
         """Apply the policy for long examples. Returns None for one that is skipped."""
-        origin, limit = tokens.origin, self.settings.max_length
+        origin = tokens.origin
+        limit = self.settings.max_length
         if not tokens.all_scored:
             counts.skip("a reply has no tokens", origin)
             return None
@@ -179,12 +189,12 @@ class Encoder:
             as_chat = False
             example = replace(example, prompt=spelled(example.prompt), replies=tuple(map(spelled, example.replies)))
         if example.images:
-            placeholder = self._image_encoder(example).placeholder
+            images = self._image_encoder(example)
             # A plain question about an image is a chat, unless it was written out with the model's own token.
-            written_out = isinstance(example.prompt, str) and placeholder in example.prompt
+            written_out = isinstance(example.prompt, str) and images.placeholder in example.prompt
             as_chat = self.settings.as_chat or (self.renderer.templated and not written_out)
             decision = None
-            example = with_marks(example, placeholder)
+            example = images.with_marks(example)
         if isinstance(example.prompt, str):
             if self._is_rendered(example):
                 if system or self.settings.as_chat:
@@ -212,21 +222,13 @@ class Encoder:
             example = replace(example, prompt=[{"role": "system", "content": system}, *messages])
         return example
 
-    @cached_property
-    def _writer(self) -> ChatWriter:
+    def _writer(self, example: TextExample) -> ChatWriter:
         """Made for the first conversation, so that plain texts never run the template."""
-        return ChatWriter(self.renderer.tokenizer, templated=self.renderer.templated, revision=self.settings.revision)
-
-    @cached_property
-    def _image_writer(self) -> ChatWriter:
-        """A tokenizer may have a template of its own, which knows no images."""
-        source = self.images.processor.chat_template if self.images else None
-        return ChatWriter(
-            self.renderer.tokenizer, templated=self.renderer.templated, revision=self.settings.revision, source=source
-        )
-
-    def _writer_of(self, example: TextExample) -> ChatWriter:
-        return self._image_writer if example.images else self._writer
+        # A tokenizer may have a template of its own, which knows no images.
+        source = self._image_encoder(example).processor.chat_template if example.images else None
+        if bool(source) not in self._writers:
+            self._writers[bool(source)] = ChatWriter(self.renderer, self.settings.revision, source)
+        return self._writers[bool(source)]
 
     def _image_encoder(self, example: TextExample) -> ImageEncoder:
         if self.images is None or self.settings.seq2seq:
@@ -242,69 +244,55 @@ class Encoder:
             )
         return self.images
 
-    def _tokenize(self, examples: Sequence[TextExample]) -> list[tuple[TokenExample, Draft] | TemplateRefusedError]:
-        drafts: list[tuple[Draft, list[Rendered]] | TemplateRefusedError] = []
-        for example in examples:
-            try:
-                drafts.append(self._draft(example))
-            except TemplateRefusedError as error:
-                drafts.append(error)
-        ids = iter(self.renderer.tokenize([text for each in drafts if isinstance(each, tuple) for text in each[1]]))
-        found: list[tuple[TokenExample, Draft] | TemplateRefusedError] = []
-        for example, each in zip(examples, drafts, strict=True):
-            if isinstance(each, tuple):
-                tokens = self._split(example, *each, list(islice(ids, len(each[1]))))
-                sound = self.images is None or has_its_image_tokens(tokens, self.images)
-                found.append((tokens, each[0]) if sound else TemplateRefusedError(_STRAY))
-            else:
-                found.append(each)
-        return found
+    def _images_of(self, example: TextExample) -> SideImages:
+        return self._image_encoder(example).sides(example) if example.images else ()
 
-    def _tokenize_one(self, example: TextExample) -> tuple[TokenExample, Draft]:
-        (result,) = self._tokenize([example])
-        if isinstance(result, TemplateRefusedError):
-            raise result
-        return result
+    def _has_stray_image_token(self, tokens: TokenExample) -> bool:
+        return self.images is not None and not self.images.accounts_for(tokens)
 
-    def _draft(self, example: TextExample) -> tuple[Draft, list[Rendered]]:
+    def _tokenize(self, example: TextExample) -> tuple[TokenExample, Draft]:
+        _, draft, texts = self._draft(example)
+        tokens = self._split(example, draft, texts, self.renderer.tokenize(texts))
+        if self._has_stray_image_token(tokens):
+            raise TemplateRefusedError(_STRAY)
+        return tokens, draft
+
+    def _draft(self, example: TextExample) -> _Drafted:
         """The prompt and the sides. An encoder-decoder's prompt is a whole input; a decoder's starts each side."""
         apart = self._apart(example)
         if isinstance(example.prompt, str):
             draft = Draft(example.prompt, [f"{'' if apart else example.prompt}{side}" for side in example.replies])
         else:
-            writer = self._writer_of(example)
-            draft = writer.apart(example) if apart else writer.joined(example)
+            draft = self._writer(example).write(example, apart=apart)
         if example.images:
-            draft = filled(draft, example, self._image_encoder(example))
+            draft = self._image_encoder(example).filled(draft, example)
         render = partial(self.renderer.render, chat=not isinstance(example.prompt, str), escaped=draft.escaped)
         texts = [render(draft.prompt, closed=apart), *(render(side, closed=True) for side in draft.sides)]
         if apart and self.frame.between:
-            return draft, self.renderer.as_segments(texts[0], texts[1:])
-        return draft, self.renderer.with_stem(texts)
+            return _Drafted(example, draft, self.renderer.as_segments(texts[0], texts[1:]))
+        return _Drafted(example, draft, self.renderer.with_stem(texts))
 
     def _apart(self, example: TextExample) -> bool:
         """Whether the prompt and a reply are tokenized as two texts."""
         return self.settings.seq2seq or bool(self.frame.between and example.prompt)
 
     def _prompt_ids(self, prompt: Text, example: TextExample) -> np.ndarray:
-        chat, example = not isinstance(prompt, str), replace(example, prompt=prompt, replies=(), rejected_images=None)
-        draft = Draft(prompt, []) if isinstance(prompt, str) else self._writer_of(example).prompt(example)
-        draft = filled(draft, example, self._image_encoder(example)) if example.images else draft
-        text = self.renderer.render(draft.prompt, closed=self.settings.seq2seq, chat=chat, escaped=draft.escaped)
-        return self.renderer.tokenize([text])[0]
+        alone = replace(example, prompt=prompt, replies=(), rejected_images=None)
+        return self.renderer.tokenize(self._draft(alone).texts)[0]
 
     def _split(self, example: TextExample, draft: Draft, texts: list[Rendered], ids: list[np.ndarray]) -> TokenExample:
         prompt, *sides = ids
         masks: list[np.ndarray | None] = [None] * len(sides)
-        images = side_images(example, self._image_encoder(example)) if example.images else ()
+        images = self._images_of(example)
         if not self._apart(example):
             at = min(shared_length(prompt, side) for side in sides)
             for index, scored in enumerate(draft.scored):
                 if scored is not None:
                     masks[index] = self.renderer.token_mask(texts[index + 1], sides[index], scored)[at:]
-            if images and len({tuple(image.file.size for image in side) for side in images}) > 1:
-                masks = masks_after_prompts(prompt, sides, masks, at, self._image_encoder(example).token_id)
-            prompt, sides = prompt[:at], [side[at:] for side in sides]
+            if len({tuple(image.file.size for image in side) for side in images}) > 1:
+                masks = self._image_encoder(example).masks_after_prompts(prompt, sides, masks, at)
+            prompt = prompt[:at]
+            sides = [side[at:] for side in sides]
         return TokenExample(prompt, tuple(sides), example.origin, example.label, example.numbers, tuple(masks), images)
 
     def _fit(self, tokens: TokenExample, example: TextExample | None, *, start: bool = True) -> TokenExample:
@@ -322,7 +310,8 @@ class Encoder:
 
     def _drop_old_turns(self, tokens: TokenExample, example: TextExample) -> tuple[TokenExample, TextExample]:
         """Drop as few whole turns as will do."""
-        messages, room = as_messages(example.prompt), prompt_room(tokens, self.settings)
+        messages = as_messages(example.prompt)
+        room = prompt_room(tokens, self.settings)
         asks = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if not asks:
             return tokens, example
@@ -335,12 +324,14 @@ class Encoder:
         first = asks[bisect_left(asks, True, hi=len(asks) - 1, key=short_enough)]
         if first > len(system):
             example = replace(example, prompt=system + messages[first:])
-            tokens, _ = self._tokenize_one(example)
+            tokens, _ = self._tokenize(example)
         return tokens, example
 
     def _ends_to_keep(self, tokens: TokenExample, example: TextExample) -> tuple[int, int]:
         """How many of a chat prompt's tokens precede the first user turn's words, and follow the last turn's."""
-        messages, prompt, head, tail = as_messages(example.prompt), tokens.prompt, 0, 0
+        messages = as_messages(example.prompt)
+        prompt = tokens.prompt
+        head = tail = 0
         if len(prompt) <= prompt_room(tokens, self.settings):
             return head, tail
         if any(message["role"] == "user" for message in messages):

@@ -83,6 +83,57 @@ class ImageEncoder:
                 return f"{name} gives each token a `{key}` that prefpad does not know"
         return None
 
+    def with_marks(self, example: TextExample) -> TextExample:
+        """Users mark an image's place with `IMAGE`, or with their model's token. With neither, the images open it."""
+
+        def marked(text: str) -> str:
+            return text.replace(IMAGE, IMAGE_MARK).replace(self.placeholder, IMAGE_MARK)
+
+        if not isinstance(example.prompt, str):
+            return replace(example, prompt=[{**said, "content": marked(said["content"])} for said in example.prompt])
+        prompt = marked(example.prompt)
+        return replace(example, prompt=prompt if IMAGE_MARK in prompt else IMAGE_MARK * len(example.images) + prompt)
+
+    def sides(self, example: TextExample) -> SideImages:
+        sides = example.shown or (example.images,)  # a prompt alone counts as one side
+        return tuple(tuple(PromptImage(file, self._text_of(file)[1]) for file in side) for side in sides if side)
+
+    def filled(self, draft: Draft, example: TextExample) -> Draft:
+        """The draft with each image's tokens in place. A template writes its placeholder for a mark, or the mark."""
+
+        def fill(text: str, files: tuple[ImageFile, ...]) -> str:
+            first, *rest = text.replace(IMAGE_MARK, self.placeholder).split(self.placeholder)
+            if len(rest) != len(files):
+                raise TemplateRefusedError("its text, as the model reads it, does not have one place for each image")
+            return first + "".join(self._text_of(file)[0] + after for file, after in zip(files, rest, strict=True))
+
+        sides = [fill(side, files) for side, files in zip(draft.sides, example.shown, strict=True)]
+        scored = [  # only the prompt grows, so each mask keeps its distance from the end
+            None if mask is None else np.pad(mask, (len(side) - len(mask), 0))
+            for mask, side in zip(draft.scored, sides, strict=False)
+        ]
+        return replace(draft, prompt=fill(draft.prompt, example.images), sides=sides, scored=scored)
+
+    def masks_after_prompts(
+        self, prompt: np.ndarray, sides: list[np.ndarray], masks: list[np.ndarray | None], at: int
+    ) -> list[np.ndarray | None]:
+        """Where the sides' images differ in size, their ids part inside the prompt, whose rest must not be scored."""
+        after = len(prompt) - np.flatnonzero(prompt == self.token_id)[-1]
+        found: list[np.ndarray | None] = []
+        for side, mask in zip(sides, masks, strict=True):
+            last = np.flatnonzero(side == self.token_id)[-1]
+            reply = np.arange(at, len(side)) >= last + shared_length(prompt[-after:], side[last:])
+            found.append(reply if mask is None else reply & mask)
+        return found
+
+    def accounts_for(self, tokens: TokenExample) -> bool:
+        """Whether each image token has its image. One that has none would take the features of another row's."""
+        if not self.placeholder:
+            return True
+        prompt, *replies = ((part == self.token_id).sum() for part in (tokens.prompt, *tokens.replies))
+        wanted = [sum(image.tokens for image in side) for side in tokens.images] or [0] * len(replies)
+        return [prompt + reply for reply in replies] == wanted
+
     def text(self, size: tuple[int, int], **options: object) -> tuple[str, int]:
         """What takes the placeholder's place for an image of this size, and how many of its tokens the tower fills."""
         if not options and size in self._texts:
@@ -96,7 +147,7 @@ class ImageEncoder:
         image = file.open()
         if self.revision == EARLIER_REVISION:
             return image.convert("RGB")
-        return in_colour(image) if image.has_transparency_data and self._fills_transparency else on_white(image)
+        return _in_colour(image) if image.has_transparency_data and self._fills_transparency else on_white(image)
 
     def tensors(self, rows: Sequence[Sequence["Image"]], **options: object) -> dict[str, "Tensor"]:
         """The pixels of these rows' images, and whatever else the model needs of them."""
@@ -104,12 +155,16 @@ class ImageEncoder:
         found = self._call([self.placeholder * len(row) for row in rows], rows, **options)
         return {key: found[key] for key in found if key not in ("input_ids", "attention_mask", *_TYPE_KEYS)}
 
+    def _text_of(self, file: ImageFile) -> tuple[str, int]:
+        try:
+            return self.text(file.size)
+        except ValueError as error:  # as for an image that is 200 times as wide as it is high
+            raise TemplateRefusedError(f"the processor refuses its image: {str(error)[:80].rstrip('.')}") from None
+
     @cached_property
     def _fills_transparency(self) -> bool:
         """Whether the processor puts a background behind an image, so that the colour of a clear pixel is not seen."""
-        from PIL import Image
-
-        clear = [Image.new("RGBA", _PROBE_SIZES[0], (shade, shade, shade, 0)) for shade in (0, 255)]
+        clear = [_blank(_PROBE_SIZES[0], "RGBA", (shade, shade, shade, 0)) for shade in (0, 255)]
         try:
             dark, light, opaque = (self.tensors([[image]]) for image in (*clear, _blank(_PROBE_SIZES[0])))
         except Exception:  # each processor has its own ways to refuse a fourth channel
@@ -128,110 +183,36 @@ class ImageEncoder:
         return self.processor(text=texts, images=images, add_special_tokens=False, return_tensors="pt", **options)
 
 
-def _blank(size: tuple[int, int]) -> "Image":
-    from PIL import Image
-
-    return Image.new("RGB", size)
-
-
-def with_marks(example: TextExample, placeholder: str) -> TextExample:
-    """Users mark an image's place with `IMAGE`, or with their model's own token. With neither, the images open it."""
-
-    def marked(text: str) -> str:
-        return text.replace(IMAGE, IMAGE_MARK).replace(placeholder, IMAGE_MARK)
-
-    if isinstance(example.prompt, str):
-        prompt = marked(example.prompt)
-        return replace(example, prompt=prompt if IMAGE_MARK in prompt else IMAGE_MARK * len(example.images) + prompt)
-    return replace(example, prompt=[{**said, "content": marked(said["content"])} for said in example.prompt])
-
-
-def side_images(example: TextExample, images: ImageEncoder) -> SideImages:
-    sides = example.shown or (example.images,)  # a prompt alone counts as one side
-    return tuple(tuple(PromptImage(file, _text(file, images)[1]) for file in side) for side in sides if side)
-
-
-def filled(draft: Draft, example: TextExample, images: ImageEncoder) -> Draft:
-    """The draft with each image's tokens in place. A template writes its placeholder for a mark, or passes it on."""
-
-    def fill(text: str, files: tuple[ImageFile, ...]) -> str:
-        first, *rest = text.replace(IMAGE_MARK, images.placeholder).split(images.placeholder)
-        if len(rest) != len(files):
-            raise TemplateRefusedError("its text, as the model reads it, does not have one place for each image")
-        return first + "".join(_text(file, images)[0] + after for file, after in zip(files, rest, strict=True))
-
-    sides = [fill(side, files) for side, files in zip(draft.sides, example.shown, strict=True)]
-    scored = [  # only the prompt grows, so each mask keeps its distance from the end
-        None if mask is None else np.pad(mask, (len(side) - len(mask), 0))
-        for mask, side in zip(draft.scored, sides, strict=False)
-    ]
-    return replace(draft, prompt=fill(draft.prompt, example.images), sides=sides, scored=scored)
-
-
-def masks_after_prompts(
-    prompt: np.ndarray, sides: list[np.ndarray], masks: list[np.ndarray | None], at: int, token: int
-) -> list[np.ndarray | None]:
-    """Where the sides' images differ in size, their ids part inside the prompt, whose rest must not be scored."""
-    after = len(prompt) - np.flatnonzero(prompt == token)[-1]
-    found: list[np.ndarray | None] = []
-    for side, mask in zip(sides, masks, strict=True):
-        last = np.flatnonzero(side == token)[-1]
-        reply = np.arange(at, len(side)) >= last + shared_length(prompt[-after:], side[last:])
-        found.append(reply if mask is None else reply & mask)
-    return found
-
-
-def has_its_image_tokens(tokens: TokenExample, images: ImageEncoder) -> bool:
-    """One that stands for no image would take the features of another row's."""
-    if not images.placeholder:
-        return True
-    prompt, *replies = ((part == images.token_id).sum() for part in (tokens.prompt, *tokens.replies))
-    wanted = [sum(image.tokens for image in side) for side in tokens.images] or [0] * len(replies)
-    return [prompt + reply for reply in replies] == wanted
-
-
-def _text(file: ImageFile, images: ImageEncoder) -> tuple[str, int]:
-    try:
-        return images.text(file.size)
-    except ValueError as error:  # as for an image that is 200 times as wide as it is high
-        raise TemplateRefusedError(f"the processor refuses its image: {str(error)[:80].rstrip('.')}") from None
-
-
-def in_colour(image: "Image") -> "Image":
-    """RGB, or RGBA if the image has any transparency."""
-    shown = _in_eight_bits(image).convert("RGBA" if image.has_transparency_data else "RGB")
-    if image.has_transparency_data and _is_deep(image):
-        from PIL import Image
-
-        opaque = np.asarray(image) != image.info["transparency"]
-        shown.putalpha(Image.fromarray(opaque))
-    return shown
-
-
 def on_white(image: "Image") -> "Image":
     """RGB, with white behind whatever is transparent."""
-    from PIL import Image
-
-    image = in_colour(image)
+    image = _in_colour(image)
     if image.mode == "RGB":
         return image
-    return Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image).convert("RGB")
+    background = _blank(image.size, "RGBA", _WHITE)
+    background.alpha_composite(image)
+    return background.convert("RGB")
 
 
-def _is_deep(image: "Image") -> bool:
-    """Whether it is grey with 16 or 32 bits a pixel."""
-    return image.mode.startswith(("I", "F"))
-
-
-def _in_eight_bits(image: "Image") -> "Image":
-    """Pillow clips deep grey, which turns 16-bit values white and floats from 0 to 1 black. Only those are scaled."""
-    if not _is_deep(image):
-        return image
+def _in_colour(image: "Image") -> "Image":
+    """RGB, or RGBA if the image has any transparency, as a viewer would show it."""
     from PIL import Image
 
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    if not image.mode.startswith(("I", "F")):
+        return image.convert(mode)
+    # Pillow clips grey of 16 or 32 bits, which turns 16-bit values white and floats from 0 to 1 black.
     values: np.ndarray = np.nan_to_num(np.asarray(image, dtype=np.float32))
     if values.max() >= 256:
         values = values / 256
     elif image.mode == "F" and values.max() <= 1:
         values = np.rint(values * 255)
-    return Image.fromarray(values.clip(0, 255).astype(np.uint8))
+    shown = Image.fromarray(values.clip(0, 255).astype(np.uint8)).convert(mode)
+    if image.has_transparency_data:
+        shown.putalpha(Image.fromarray(np.asarray(image) != image.info["transparency"]))
+    return shown
+
+
+def _blank(size: tuple[int, int], mode: str = "RGB", colour: int | tuple[int, ...] = 0) -> "Image":
+    from PIL import Image
+
+    return Image.new(mode, size, colour)

@@ -14,9 +14,10 @@ from prefpad.data.counts import RowCounts
 from prefpad.data.records import DataKind, Origin
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.template import own_template
-from prefpad.encode.images import ImageEncoder
+from prefpad.encode.encoder import Encoder
 from prefpad.encode.settings import EncodeSettings, Frame
 from prefpad.encode.store import digest
+from prefpad.errors import PrefPadError
 
 # Byte-level offsets and decoding do not change ids, and transformers releases write them differently.
 _IDLE_KEYS = {"trim_offsets"}
@@ -26,15 +27,15 @@ _OFF = (None, False, "")
 _SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "cls_token", "sep_token")
 
 
-def recipe_of(
-    tokenizer: Tokenizer, settings: EncodeSettings, source: Source | None, images: ImageEncoder | None = None
-) -> dict[str, Any]:
+def recipe_of(encoder: Encoder, source: Source | None) -> dict[str, Any]:
     """Everything that decides the stored ids."""
+    if source is not None and source.dataset is not None and not hasattr(source.dataset, "__len__"):
+        raise PrefPadError(f"{source.name} is a stream, which cannot be stored. Give it to the trainer as it is.")
     return {
-        "tokenizer": tokenizer_fingerprints(tokenizer),
-        "settings": asdict(settings),
+        "tokenizer": tokenizer_fingerprints(encoder.renderer.tokenizer),
+        "settings": asdict(encoder.settings),
         "source": None if source is None else source.fingerprint(),
-        **({"processor": images.fingerprint} if images else {}),
+        **({"processor": encoder.images.fingerprint} if encoder.images else {}),
     }
 
 
@@ -83,7 +84,8 @@ def counts_from_json(stored: dict[str, Any], renamed: dict[str, str]) -> RowCoun
     """`renamed` gives the present names of files that have moved."""
     counts = RowCounts(layout=stored["layout"], rows=stored["rows"], examples=stored["pairs"], kept=stored["kept"])
     counts.kind = DataKind.UNPAIRED if stored.get("unpaired") else DataKind.PAIRS
-    counts.asked_for, counts.losses = set(stored["asked_for"]), set(stored.get("losses", ()))
+    counts.asked_for = set(stored["asked_for"])
+    counts.losses = set(stored.get("losses", ()))
     for name, found in (("skipped", counts.skipped), ("cut", counts.cut), ("remarks", counts.remarks)):
         for reason, entry in stored[name].items():
             found.counts[reason] = entry["count"]
@@ -97,7 +99,8 @@ def tokenizer_fingerprints(tokenizer: Tokenizer) -> dict[str, str]:
     if backend is not None:
         spec = json.loads(backend.to_str())
         model = spec["model"]
-        vocabulary, merges = model.pop("vocab", None), model.pop("merges", None)
+        vocabulary = model.pop("vocab", None)
+        merges = model.pop("merges", None)
         normalizer = _without_idle_keys([spec["normalizer"], spec["pre_tokenizer"], model])
     else:
         pieces = getattr(tokenizer, "sp_model", None)

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +12,24 @@ from xxhash import xxh3_128
 from prefpad.data import Source, open_source
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.media import SUCH_AS
-from prefpad.encode import store
+from prefpad.encode import store, table
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.encoder import Encoder
-from prefpad.encode.images import ImageEncoder
 from prefpad.encode.manifest import counts_from_json, counts_to_json, differences, recipe_of, stored_settings
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from prefpad.encode.source import encode_source, require_most_kept
-from prefpad.encode.store import digest
-from prefpad.encode.table import (
-    holds_images,
-    ids_fingerprint,
-    linked_images,
-    open_rows,
-    to_row,
-    with_sources_renamed,
-    write_rows,
-)
+from prefpad.encode.table import write_rows
 from prefpad.errors import PrefPadError
-from prefpad.notices import say, warn
+from prefpad.notices import say
 from prefpad.progress import tracked
 
 # Version 2 may hold unpaired data, and version 3 images. Version 4 has the encoding's revision and its decisions.
-KIND, VERSION = "prefpad prepared pairs", 4
+VERSION = 4
+KIND = "prefpad prepared pairs"
+_OTHER_IDS = (
+    "holds other ids than this command gives: it is from an earlier release, or has another `as_chat`. Pass "
+    "--overwrite to replace it. A run that is still to be resumed needs it as it is."
+)
 
 
 @dataclass(frozen=True)
@@ -55,19 +50,15 @@ def prepare_cached(
     source: Source, tokenizer: Tokenizer, settings: EncodeSettings, *, strict: bool = False, processor: object = None
 ) -> Prepared:
     """The source's examples from the automatic cache, which is built when it is missing or damaged."""
-    recipe = recipe_of(tokenizer, settings, _finite(source), images := ImageEncoder.of(processor))
+    encoder = Encoder(tokenizer, settings, processor)
+    recipe = recipe_of(encoder, source)
     features = getattr(source.dataset, "features", None)  # the names of classes are no part of the rows
-    folder = store.cache_home() / "pairs" / digest([recipe, VERSION, features])
+    folder = store.cache_home() / "pairs" / store.digest([recipe, VERSION, features])
     with store.locked(folder):
-        if store.holds_data(folder):
-            try:
-                manifest = store.read_manifest(folder, KIND, VERSION)
-            except PrefPadError as error:
-                warn(f"{error} Building it again.")
-            else:
-                if not _images_changed(manifest, source):
-                    return _open(folder, manifest, source, strict, source.needs_pairs)
-        return _build(folder, source, Encoder(tokenizer, settings, images), recipe, strict)
+        manifest = store.cached_manifest(folder, KIND, VERSION, "Building it again.")
+        if manifest and not _images_changed(manifest, source):
+            return _open(folder, manifest, source, strict, source.needs_pairs)
+        return _build(folder, source, encoder, recipe, strict)
 
 
 def prepare_into(
@@ -82,26 +73,23 @@ def prepare_into(
     processor: object = None,
 ) -> Prepared:
     """Prepare `source` in a folder that the user named. `reopen` holds the `open_source` arguments of a local one."""
-    images = ImageEncoder.of(processor)
-    recipe, folder = recipe_of(tokenizer, settings, _finite(source), images), Path(folder).expanduser()
+    encoder = Encoder(tokenizer, settings, processor)
+    recipe = recipe_of(encoder, source)
+    folder = Path(folder).expanduser()
     if store.holds_other_files(folder):
         raise PrefPadError(f"{folder} holds files that are not prepared data. Choose a new or an empty folder.")
     with store.locked(folder):
         if store.holds_data(folder) and not overwrite:
-            try:
-                manifest = store.read_manifest(folder, KIND, VERSION)
-            except store.DamagedError as error:
-                raise PrefPadError(f"{error} Pass --overwrite to replace it.") from None
+            manifest = store.read_manifest(folder, KIND, VERSION, "Pass --overwrite to replace it.")
             if found := differences(manifest, recipe) or _images_changed(manifest, source):
                 raise PrefPadError(f"{folder} was prepared otherwise: {found}. Pass --overwrite to replace it.")
-            if not _has_todays_ids(folder, manifest, source, tokenizer, settings, images):
-                raise PrefPadError(
-                    f"{folder} holds other ids than this command gives: it is from an earlier release, or has another "
-                    "`as_chat`. Pass --overwrite to replace it. A run that is still to be resumed needs it as it is."
-                )
+            if manifest["settings"] != recipe["settings"]:  # other settings may yet give the same ids
+                today = prepare_cached(source, tokenizer, settings, processor=encoder.images).dataset
+                if table.ids_fingerprint(today) != table.ids_fingerprint(table.open_rows(folder / store.DATA)):
+                    raise PrefPadError(f"{folder} {_OTHER_IDS}")
             if manifest.get("reopen") == reopen:  # or else the source has moved, and the manifest must follow it
                 return _open(folder, manifest, source, strict, source.needs_pairs)
-        return _build(folder, source, Encoder(tokenizer, settings, images), {**recipe, "reopen": reopen}, strict)
+        return _build(folder, source, encoder, {**recipe, "reopen": reopen}, strict)
 
 
 def open_prepared(
@@ -116,11 +104,8 @@ def open_prepared(
     """Open a folder that the user named, or refuse it and say what differs. It may be read-only, so takes no lock."""
     folder = Path(folder).expanduser()
     verified = store.identity(folder)
-    try:
-        manifest = store.read_manifest(folder, KIND, VERSION)
-    except store.DamagedError as error:
-        raise PrefPadError(f"{error} Run `prefpad prepare --overwrite` again.") from None
-    recipe = recipe_of(tokenizer, settings, _source_of(folder, manifest), ImageEncoder.of(processor))
+    manifest = store.read_manifest(folder, KIND, VERSION, "Run `prefpad prepare --overwrite` again.")
+    recipe = recipe_of(Encoder(tokenizer, settings, processor), _source_of(folder, manifest))
     if found := differences(manifest, recipe):
         raise PrefPadError(
             f"{folder} does not match this run: {found}. Use the tokenizer and settings that it was prepared "
@@ -134,28 +119,13 @@ def open_prepared(
         )
     if store.identity(folder) != verified:
         raise PrefPadError(f"{folder} was prepared anew while it was being opened. Start again.")
-    for file in dict.fromkeys(image.file for image in linked_images(prepared.dataset)):
+    for file in dict.fromkeys(image.file for image in table.linked_images(prepared.dataset)):
         if not file.unchanged():
             raise PrefPadError(
                 f"{folder} was prepared with the image {file.path}, which has changed or gone since. Put it back, or "
                 "run `prefpad prepare --overwrite` again."
             )
     return prepared
-
-
-def _has_todays_ids(
-    folder: Path,
-    manifest: dict[str, Any],
-    source: Source,
-    tokenizer: Tokenizer,
-    settings: EncodeSettings,
-    images: ImageEncoder | None,
-) -> bool:
-    """Whether encoding the source now would give the folder's ids. Unless the settings are the very same, we try it."""
-    if manifest["settings"] == asdict(settings):
-        return True
-    today = prepare_cached(source, tokenizer, settings, processor=images).dataset
-    return ids_fingerprint(today) == ids_fingerprint(open_rows(folder / store.DATA))
 
 
 def _image_files(source: Source) -> str:
@@ -170,12 +140,6 @@ def _image_files(source: Source) -> str:
 def _images_changed(manifest: dict[str, Any], source: Source) -> str:
     changed = "image_files" in manifest and manifest["image_files"] != _image_files(source)
     return "the image files that its rows name have changed or moved" if changed else ""
-
-
-def _finite(source: Source) -> Source:
-    if source.dataset is not None and not hasattr(source.dataset, "__len__"):
-        raise PrefPadError(f"{source.name} is a stream, which cannot be stored. Give it to the trainer as it is.")
-    return source
 
 
 def _source_of(folder: Path, manifest: dict[str, Any]) -> Source | None:
@@ -199,19 +163,20 @@ def _build(folder: Path, source: Source, encoder: Encoder, recipe: dict[str, Any
     counts = RowCounts(strict=strict)
     encoded = encode_source(source, encoder, counts)
     with store.writing(folder, KIND, VERSION) as (data, manifest):
-        write_rows(data, map(to_row, tracked(encoded, f"Encoding {source.name}")))
+        write_rows(data, map(table.to_row, tracked(encoded, f"Encoding {source.name}")))
         if encoder.settings.revision != EARLIER_REVISION:
             require_most_kept(counts, source.name)
         if source.files and source.fingerprint() != recipe["source"]:
             raise PrefPadError(f"{source.name} changed while it was being read. Start again once it is written.")
         manifest.update(recipe, source_name=source.name, origins=_names(source), decisions=sorted(encoder.decisions))
-        rows = open_rows(data)
-        manifest["has_images"] = holds_images(rows)
-        if next(linked_images(rows), None) or any(SUCH_AS in reason for reason in counts.skipped.counts):
+        rows = table.open_rows(data)
+        manifest["has_images"] = table.holds_images(rows)
+        if next(table.linked_images(rows), None) or any(SUCH_AS in reason for reason in counts.skipped.counts):
             manifest["image_files"] = _image_files(source)
         # The warnings of reading are stored, so that a run that finds the examples prepared still gives them.
         manifest.update(account=counts_to_json(counts), warnings=source.notices.given)
-    return Prepared(open_rows(folder / store.DATA), counts, folder, reused=False, settings=stored_settings(manifest))
+    dataset = table.open_rows(folder / store.DATA)
+    return Prepared(dataset, counts, folder, reused=False, settings=stored_settings(manifest))
 
 
 def _enforce_strict(counts: RowCounts) -> None:
@@ -239,7 +204,7 @@ def _open(folder: Path, manifest: dict[str, Any], source: Source | None, strict:
         for old, new in renamed.items():
             message = message.replace(old, new, 1)
         notices.once(topic, message)
-    dataset = open_rows(folder / store.DATA)
+    dataset = table.open_rows(folder / store.DATA)
     if renamed:
-        dataset = with_sources_renamed(dataset, renamed)
+        dataset = table.with_sources_renamed(dataset, renamed)
     return Prepared(dataset, counts, folder, reused=True, settings=stored_settings(manifest))

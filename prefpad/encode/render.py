@@ -102,7 +102,8 @@ class Renderer:
             return self.tokenize([replace(text, content=text.content[start:end], suffix=(), stem=0) for end in ends])
 
         edges = [0, *(np.flatnonzero(characters[1:] != characters[:-1]) + 1).tolist(), len(characters)]
-        mask, at = np.full(len(ids), characters[-1:].any()), 0
+        mask = np.full(len(ids), characters[-1:].any())
+        at = 0
         for index in range(1, len(edges) - 1):
             end = None
             if index > _NEIGHBOURS:
@@ -110,7 +111,8 @@ class Renderer:
                 stretch = around[slice(*(shared_length(part, around) for part in parts))]
                 end = at + len(stretch) if np.array_equal(stretch, ids[at : at + len(stretch)]) else None
             end = shared_length(tokenized(0, edges[index])[0], ids) if end is None else end
-            mask[at:end], at = characters[edges[index - 1]], end
+            mask[at:end] = characters[edges[index - 1]]
+            at = end
         return mask
 
 
@@ -121,7 +123,8 @@ def use_chat_template(tokenizer: Tokenizer, template: str | None) -> None:
     template = os.fspath(template)
     if not _is_jinja(template):
         try:
-            name, template = template, Path(template).expanduser().read_text(encoding="utf-8-sig")
+            name = template
+            template = Path(template).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise PrefPadError(
                 f"`chat_template` is neither Jinja text nor a UTF-8 file that can be read: {str(error)[:200]}."

@@ -10,7 +10,9 @@ from prefpad.atomic import atomic_path
 from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError
 
-FILE, KIND, VERSION = "prefpad_settings.json", "prefpad settings", 3
+FILE = "prefpad_settings.json"
+KIND = "prefpad settings"
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -92,15 +94,12 @@ class RunSettings:
             stored = json.loads(path.read_bytes())
             if stored["version"] > VERSION:
                 raise ValueError(f"it has version {stored['version']}, from a newer prefpad")
-            kinds: list[Callable[..., object]] = [EncodeSettings.from_stored, dict]
+            parts: dict[str, Callable[..., Any]] = {"encoding": EncodeSettings.from_stored, "quantization": dict}
             if stored["version"] >= 2:
-                kinds += [RunMethod, BaseWeights, dict, ProbeScores]
+                parts |= {"method": RunMethod, "base": BaseWeights, "adapter": dict, "probes": ProbeScores}
             if "reference" in stored:
-                kinds.append(ReferenceModel.from_stored)
-            parts: list[Any] = [
-                stored[name] and kind(**stored[name]) for name, kind in zip(vars(cls()), kinds, strict=False)
-            ]
-            return cls(*parts)
+                parts["reference"] = ReferenceModel.from_stored
+            return cls(**{name: stored[name] and build(**stored[name]) for name, build in parts.items()})
         except (OSError, ValueError, KeyError, TypeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise PrefPadError(f"Cannot use {path}: {cause}. Mend or remove the file, or upgrade prefpad.") from error

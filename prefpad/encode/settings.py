@@ -114,7 +114,8 @@ class Frame:
             bare = tokenizer("a", add_special_tokens=False)["input_ids"]
             framed = tokenizer("a")["input_ids"]
         at = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
-        prefix, suffix = tuple(framed[:at]), tuple(framed[at + len(bare) :])
+        prefix = tuple(framed[:at])
+        suffix = tuple(framed[at + len(bare) :])
         bos = tokenizer.bos_token_id
         encoder = bool(suffix) and (tokenizer.cls_token_id is not None or bos is None) and not seq2seq
         start = tokenizer.eos_token_id if bos is None else bos

@@ -45,7 +45,8 @@ def encode_source(source: Source, encoder: Encoder, counts: RowCounts) -> Iterat
 def require_most_kept(counts: RowCounts, name: str, *, at_least: int = 1) -> None:
     """Stop if the chat template cannot hold most of the data. The few rows that are left would not stand for it."""
     lost = {reason: count for reason, count in counts.skipped.counts.most_common() if LEAVES_OUT in reason}
-    skipped, seen = sum(lost.values()), counts.kept + counts.skipped.counts.total()
+    skipped = sum(lost.values())
+    seen = counts.kept + counts.skipped.counts.total()
     if skipped >= at_least and 2 * skipped > seen:
         reason = next(iter(lost))
         raise PrefPadError(
@@ -64,7 +65,8 @@ def _while_most_are_kept(examples: Iterator[TextExample], counts: RowCounts, nam
 
 def _tokenized(rows: Iterator[Row], encoder: Encoder, counts: RowCounts) -> Iterator[EncodedExample]:
     tokenizer = encoder.renderer.tokenizer
-    counts.layout, vocab_size = "token ids", id_limit(tokenizer)
+    counts.layout = "token ids"
+    vocab_size = id_limit(tokenizer)
     text = counts.kind.sides[0]
     for row in rows:
         counts.rows += 1

@@ -6,6 +6,7 @@ may be a mount point, or the working directory.
 """
 
 import errno
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,15 +26,12 @@ from prefpad.notices import say, warn
 
 MANIFEST = "prefpad.json"
 DATA = "prefpad.arrow"
-_LOCK, _STAGE = ".prefpad.lock", ".prefpad.partial"
+_LOCK = ".prefpad.lock"
+_STAGE = ".prefpad.partial"
 _DERIVED = "cache-*.arrow"  # `datasets` keeps the results of `map` and `shuffle` beside the file
 _REFERENCE = "prefpad reference log-probs"
 _REFERENCE_VERSION = 2  # which may have other columns than those of pairs
 COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
-
-
-class DamagedError(PrefPadError):
-    """A stored folder that cannot be trusted."""
 
 
 def digest(value: object) -> str:
@@ -116,8 +114,8 @@ def write_arrow(path: Path, schema: pa.Schema, rows: Iterable[Mapping[str, Any]]
             writer.write_batch(pa.RecordBatch.from_pylist(batch, schema=schema))
 
 
-def read_manifest(folder: Path, kind: str, version: int) -> dict[str, Any]:
-    """The manifest of a folder whose contents have just been verified."""
+def read_manifest(folder: Path, kind: str, version: int, remedy: str = "") -> dict[str, Any]:
+    """The manifest of a folder whose contents have just been verified. `remedy` is what to do about damage."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         if manifest["format"] == kind and manifest["version"] > version:
@@ -126,22 +124,28 @@ def read_manifest(folder: Path, kind: str, version: int) -> dict[str, Any]:
                 "Upgrade prefpad."
             )
         if manifest["format"] != kind or manifest.pop("checksum") != digest(manifest):
-            raise DamagedError(f"{folder} is damaged: {MANIFEST} has been changed.")
+            raise PrefPadError(f"{folder} is damaged: {MANIFEST} has been changed. {remedy}")
         if manifest["data_checksum"] != _checksum(folder / DATA):
-            raise DamagedError(f"{folder} is damaged: {DATA} does not match its checksum.")
+            raise PrefPadError(f"{folder} is damaged: {DATA} does not match its checksum. {remedy}")
     except PrefPadError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DamagedError(f"{folder} is damaged or incomplete: {error}.") from None
+        raise PrefPadError(f"{folder} is damaged or incomplete: {error}. {remedy}") from None
     return manifest
 
 
+def cached_manifest(folder: Path, kind: str, version: int, remedy: str) -> dict[str, Any] | None:
+    """The same for an automatic cache. None if there is nothing in it to be trusted."""
+    try:
+        return read_manifest(folder, kind, version, remedy) if holds_data(folder) else None
+    except PrefPadError as error:
+        warn(str(error))
+        return None
+
+
 def _checksum(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _explained(folder: Path) -> AbstractContextManager[None]:
@@ -154,10 +158,7 @@ def load_reference(key: str) -> np.ndarray | None:
     if not holds_data(folder):
         return None
     with locked(folder):
-        try:
-            read_manifest(folder, _REFERENCE, _REFERENCE_VERSION)
-        except PrefPadError as error:
-            warn(f"{error} Computing it again.")
+        if cached_manifest(folder, _REFERENCE, _REFERENCE_VERSION, "Computing it again.") is None:
             return None
         table = pa.ipc.open_stream((folder / DATA).read_bytes()).read_all()
     return np.stack([column.to_numpy() for column in table.columns])

@@ -1,6 +1,7 @@
 """Encoding on the fly, for data that is too large to prepare or that never ends."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,7 @@ from prefpad.encode.table import own_columns, schema_of, to_row
 from prefpad.notices import say
 
 
+@dataclass(eq=False)
 class EncodedStream(IterableDataset[dict[str, Any]]):
     """Examples `start` to `stop` of a source, each with the columns of the row that it came from.
 
@@ -22,14 +24,15 @@ class EncodedStream(IterableDataset[dict[str, Any]]):
     For the same reason, each DataLoader worker reads the whole stream and yields every n-th example.
     """
 
-    def __init__(
-        self, source: Source, encoder: Encoder, *, strict: bool = False, start: int = 0, stop: int | None = None
-    ) -> None:
-        self.source, self.encoder, self.strict, self.start, self.stop = source, encoder, strict, start, stop
-        self._said = 0
+    source: Source
+    encoder: Encoder
+    strict: bool = False
+    start: int = 0
+    stop: int | None = None
+    _said: int = field(default=0, init=False)  # the most rows that a report has covered
 
     def part(self, start: int = 0, stop: int | None = None) -> "EncodedStream":
-        return EncodedStream(self.source, self.encoder, strict=self.strict, start=start, stop=stop)
+        return replace(self, start=start, stop=stop)
 
     def set_epoch(self, epoch: int) -> None:
         # The examples before `start` are held out, so they must be the same ones in every epoch.

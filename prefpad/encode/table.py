@@ -1,6 +1,7 @@
 """Encoded examples as Arrow rows: the schemas of a prepared dataset, written in batches and read back memory-mapped."""
 
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ from datasets import Dataset
 from prefpad.data.records import DataKind, Origin
 from prefpad.encode.encoder import EncodedExample
 from prefpad.encode.store import digest, write_arrow
-from prefpad.encode.tokens import IMAGE_COLUMNS, NUMBER_COLUMNS, PromptImage, check_ids
+from prefpad.encode.tokens import IMAGE_COLUMNS, NUMBER_COLUMNS, PromptImage, check_ids, stored_image
 from prefpad.notices import printable
 
 ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 MASK_COLUMNS = ("chosen_scored", "rejected_scored")
 
-_IDS, _MASK = pa.list_(pa.int32()), pa.list_(pa.bool_())
+_IDS = pa.list_(pa.int32())
+_MASK = pa.list_(pa.bool_())
 _FILE = {"key": pa.string(), "size": pa.list_(pa.int32()), "path": pa.string(), "data": pa.large_binary()}
 _IMAGES = pa.list_(pa.struct({**_FILE, "tokens": pa.int32()}))
 _COMMON = [
@@ -64,14 +66,15 @@ def id_columns(columns: Collection[str]) -> list[str]:
 
 
 def to_row(encoded: EncodedExample) -> dict[str, Any]:
-    example, uncut = encoded.fitted, encoded.fitted is encoded.whole
+    example = encoded.fitted
+    uncut = example is encoded.whole
     row: dict[str, object] = {"prompt_ids": example.prompt}
     for side, reply, mask in zip(example.kind.sides, example.replies, example.masks, strict=True):
-        row[f"{side}_ids"], row[f"{side}_scored"] = reply, mask
+        row |= {f"{side}_ids": reply, f"{side}_scored": mask}
     if example.label is not None:
         row["label"] = example.label
     for name, images in zip(IMAGE_COLUMNS, dict.fromkeys(example.images), strict=False):
-        row[name] = [image.stored() for image in images]
+        row[name] = [{**asdict(image.file), "tokens": image.tokens} for image in images]
     return row | {
         # Reference log-probs that came with a pair describe it uncut.
         **{name: value for name, value in example.numbers.items() if uncut or not name.startswith("ref_")},
@@ -105,9 +108,8 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 def open_rows(path: Path) -> Dataset:
     """The stored rows, less the optional columns that no row uses."""
     dataset = Dataset.from_file(str(path))
-    return dataset.remove_columns(
-        [n for n in dataset.column_names if dataset.data.column(n).null_count == len(dataset)]
-    )
+    unused = [name for name in dataset.column_names if dataset.data.column(name).null_count == len(dataset)]
+    return dataset.remove_columns(unused)
 
 
 def with_sources_renamed(dataset: Dataset, names: dict[str, str]) -> Dataset:
@@ -128,7 +130,7 @@ def linked_images(dataset: Dataset) -> Iterator[PromptImage]:
     for name in set(IMAGE_COLUMNS) & set(dataset.column_names):
         for batch in dataset.with_format("arrow", columns=[name]).iter(batch_size=1000):
             images = pc.list_flatten(batch[name])
-            yield from map(PromptImage.read, images.filter(pc.is_valid(pc.struct_field(images, "path"))).to_pylist())
+            yield from map(stored_image, images.filter(pc.is_valid(pc.struct_field(images, "path"))).to_pylist())
 
 
 def check_vocabulary(dataset: Dataset, vocab_size: int) -> None:
@@ -153,7 +155,8 @@ def any_ends_with(dataset: Dataset, token: int) -> bool:
 
 def ids_fingerprint(dataset: Dataset) -> str:
     """A hash of the final ids, in order, of which of them are scored, and of their labels and images."""
-    hasher, names = xxhash.xxh3_128(), id_columns(dataset.column_names)
+    hasher = xxhash.xxh3_128()
+    names = id_columns(dataset.column_names)
     for batch in dataset.with_format("arrow").iter(batch_size=10_000):
         if "completion_ids" in names and "label" in batch.column_names:
             hasher.update(batch["label"].to_numpy().tobytes())

@@ -4,13 +4,13 @@ import json
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefpad.data.images import ImageFile
-from prefpad.data.records import DataKind, MalformedError, Origin
+from prefpad.data.records import DataKind, MalformedError, Origin, T
 from prefpad.data.repeats import Identity
 from prefpad.data.values import Cell, label_of
 from prefpad.errors import PrefPadError
@@ -30,21 +30,19 @@ class PromptImage(NamedTuple):
     file: ImageFile
     tokens: int  # the places in the prompt that the vision tower fills
 
-    def stored(self) -> dict[str, object]:
-        return asdict(self.file) | {"tokens": self.tokens}
-
-    @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> "PromptImage":
-        return cls(ImageFile(stored["key"], tuple(stored["size"]), stored["path"], stored["data"]), stored["tokens"])
-
 
 SideImages = tuple[tuple[PromptImage, ...], ...]  # for each of an example's replies, the images that it is given
 
 
 def images_of(row: Mapping[str, Any], replies: int) -> SideImages:
     """Those of an encoded row. Empty if it has none."""
-    own, others = (tuple(map(PromptImage.read, row.get(name) or ())) for name in IMAGE_COLUMNS)
-    return (own, others or own)[:replies] if own else ()
+    own, others = (tuple(map(stored_image, row.get(name) or ())) for name in IMAGE_COLUMNS)
+    return (own, *[others or own] * (replies - 1)) if own else ()
+
+
+def stored_image(stored: Mapping[str, Any]) -> PromptImage:
+    file = ImageFile(stored["key"], tuple(stored["size"]), stored["path"], stored["data"])
+    return PromptImage(file, stored["tokens"])
 
 
 @dataclass(slots=True)
@@ -82,7 +80,8 @@ class TokenExample:
 
     @property
     def sides_equal(self) -> bool:
-        return len(self.replies) == 2 and np.array_equal(*self.replies) and len(set(self.image_keys)) < 2
+        first, *others = self.replies
+        return bool(others) and all(np.array_equal(first, other) for other in others) and len(set(self.image_keys)) < 2
 
     @property
     def all_scored(self) -> bool:
@@ -122,41 +121,37 @@ def kind_of_ids(row: Mapping[str, Any]) -> DataKind | None:
     return DataKind.PAIRS if has_ids(row) else DataKind.UNPAIRED if has_ids(row, "completion") else None
 
 
-def from_token_row(row: Mapping[str, Any], origin: Origin, kind: DataKind) -> TokenExample:
-    return _from_pair_row(row, origin) if kind is DataKind.PAIRS else from_reply_row(row, origin)
+def from_token_row(row: Mapping[str, Any], origin: Origin, kind: DataKind, sides: Sequence[str] = ()) -> TokenExample:
+    """Read ids, and strip padding by its mask. `sides` names the replies, if they are not the kind's own."""
+    sides = sides or kind.sides
+    prompt = _side(row, "prompt", origin)
+    replies = [_required(_side(row, side, origin), f"{side}_ids", row, origin) for side in sides]
+    label = None
+    if kind is DataKind.UNPAIRED:
+        prompt = _required(prompt, "prompt_ids", row, origin)
+        label = _required(_label(row.get("label"), origin), "label", row, origin)
+    elif prompt is None:  # then it is what both sequences start with
+        shared = min(shared_length(*replies), max(min(map(len, replies)) - 1, 0))
+        prompt = replies[0][:shared]
+        replies = [reply[shared:] for reply in replies]
+    elif row.get("chosen_labels") is not None and all(shared_length(prompt, side) == len(prompt) for side in replies):
+        replies = [reply[len(prompt) :] for reply in replies]  # early TRL repeated the prompt in each side
+    masks = tuple(_mask(row, f"{side}_scored", len(ids), origin) for side, ids in zip(sides, replies, strict=True))
+    numbers = numbers_of(row, NUMBER_COLUMNS if label is None else (), origin)
+    return TokenExample(prompt, tuple(replies), origin, label, numbers, masks, images_of(row, len(replies)))
 
 
-def _from_pair_row(row: Mapping[str, Any], origin: Origin) -> TokenExample:
-    """Read ids, and strip padding by its mask. Without prompt ids, the prompt is what both sequences start with."""
-    prompt, chosen, rejected = (_side(row, side, origin) for side in ("prompt", "chosen", "rejected"))
-    if chosen is None or rejected is None:
-        missing = "chosen_ids" if chosen is None else "rejected_ids"
-        raise PrefPadError(f'{origin}: "{missing}" is missing; the row has {list(row)}. A pair needs both sides.')
-    if prompt is None:
-        shared = min(shared_length(chosen, rejected), max(min(len(chosen), len(rejected)) - 1, 0))
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    elif row.get("chosen_labels") is not None and all(
-        shared_length(prompt, s) == len(prompt) for s in (chosen, rejected)
-    ):
-        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]  # early TRL repeated the prompt in each side
-    masks = _mask(row, "chosen_scored", len(chosen), origin), _mask(row, "rejected_scored", len(rejected), origin)
-    numbers = numbers_of(row, NUMBER_COLUMNS, origin)
-    return TokenExample(prompt, (chosen, rejected), origin, None, numbers, masks, images_of(row, 2))
+def _required(value: T | None, key: str, row: Mapping[str, Any], origin: Origin) -> T:
+    if value is None:
+        raise PrefPadError(f'{origin}: "{key}" is missing; the row has {list(row)}. Give it to every row.')
+    return value
 
 
-def from_reply_row(row: Mapping[str, Any], origin: Origin, side: str = "completion") -> TokenExample:
-    """Read the ids of a labelled reply. With the `side` "KL_completion", it is the mismatched one."""
-    prompt, reply = _side(row, "prompt", origin), _side(row, side, origin)
-    value = row.get("label")
+def _label(value: Any, origin: Origin) -> bool | None:
     try:
-        label = label_of(Cell("label", value.tolist() if hasattr(value, "tolist") else value))  # type: ignore[union-attr]
+        return label_of(Cell("label", value.tolist() if hasattr(value, "tolist") else value))
     except MalformedError as error:
         raise PrefPadError(f"{origin}: {error}") from None
-    if prompt is None or reply is None or label is None:
-        missing = "prompt_ids" if prompt is None else f"{side}_ids" if reply is None else "label"
-        raise PrefPadError(f'{origin}: "{missing}" is missing; the row has {list(row)}. Give it to every row.')
-    masks = (_mask(row, f"{side}_scored", len(reply), origin),)
-    return TokenExample(prompt, (reply,), origin, label, masks=masks, images=images_of(row, 1))
 
 
 def numbers_of(row: Mapping[str, Any], keys: Sequence[str], origin: Origin) -> dict[str, float]:

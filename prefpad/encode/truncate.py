@@ -53,7 +53,8 @@ def truncate(
     """
     if settings.max_length is None or fits(example, settings, start=start):
         return example
-    prompt, room = example.prompt, prompt_room(example, settings)
+    prompt = example.prompt
+    room = prompt_room(example, settings)
     if len(prompt) > room:
         tail = max(tail, len(frame.suffix if settings.seq2seq else frame.between))
         prompt = _cut_prompt(prompt, room, settings.prompt_truncation, frame, head, tail)

@@ -85,11 +85,11 @@ class LocalSampler:
         rows = [tokens for *_, tokens in batch for _ in range(self.sampling.n)]
         seq2seq = self.encoder.settings.seq2seq
         padded = pad_examples(rows, self.run.pad_id, left=not seq2seq)
-        width = padded.input_ids.shape[1]
+        width = padded["input_ids"].shape[1]
         device = self.run.device
         inputs = {
-            "input_ids": torch.tensor(padded.input_ids, device=device),
-            "attention_mask": torch.tensor(padded.attention_mask, device=device),
+            "input_ids": torch.tensor(padded["input_ids"], device=device),
+            "attention_mask": torch.tensor(padded["attention_mask"], device=device),
         }
         torch.manual_seed(self.sampling.seed_for(batch[0][0]))
         try:

@@ -55,8 +55,8 @@ def die():
 
 
 def die_mid_write():
-    to_row = prepared_module.to_row
-    prepared_module.to_row = lambda encoded: die() if encoded.fitted.origin.number > 1100 else to_row(encoded)
+    to_row = prepared_module.table.to_row
+    prepared_module.table.to_row = lambda encoded: die() if encoded.fitted.origin.number > 1100 else to_row(encoded)
 
 
 def die_between_the_renames():

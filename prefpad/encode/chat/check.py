@@ -15,8 +15,13 @@ from prefpad.encode.chat.forms import Chat
 from prefpad.encode.chat.template import Template, TemplateRefusedError, switches
 from prefpad.encode.chat.trace import TextPiece, Traced, marked, pieces_of
 
-TOOLS, CALLS, RESULTS, REASONING = "their `tools`", "tool calls", "tool results", "a reply's reasoning"
-REPLY_TEXT, PROMPT_TEXT, SYSTEM = "some of a reply's text", "some of the prompt's text", "their system message"
+TOOLS = "their `tools`"
+CALLS = "tool calls"
+RESULTS = "tool results"
+REASONING = "a reply's reasoning"
+REPLY_TEXT = "some of a reply's text"
+PROMPT_TEXT = "some of the prompt's text"
+SYSTEM = "their system message"
 GENERATION_PROMPT = "the end of the generation prompt"
 
 _OF_ROLES = {"tool": RESULTS, "system": SYSTEM, "developer": SYSTEM}
@@ -88,7 +93,8 @@ class Checker:
             # Both replies get the context that the model has when it starts to answer.
             mark = side.last_shared(prompt, len(context))
             if mark and not side.text.startswith(prompt.text[: prompt.places[mark]]):
-                side, written.rewritten = side.after(prompt, mark), True
+                side = side.after(prompt, mark)
+                written.rewritten = True
             _note_losses(written, side, pieces, len(messages))
             written.sides.append(side.text)
             sides.append((side, talk, pieces))
@@ -107,10 +113,12 @@ class Checker:
         others = [span for piece, span in spans if not _is_answer(piece, first) and span[1] > shared]
         if not others and _is_one_voice(talk[first:]):
             return None
-        scored, turn = np.zeros(len(side.text), dtype=bool), first
+        scored = np.zeros(len(side.text), dtype=bool)
+        turn = first
         edges = _Edges(self.template, self.turn_markers, side, talk, pieces, chat)
         for speaks, run in groupby(message["role"] == "assistant" for message in talk[first:]):
-            start, turn = turn, turn + len(list(run))
+            start = turn
+            turn += len(list(run))
             if speaks:
                 opening = edges.after(start, closed=False)
                 closing = edges.after(turn, closed=True) if turn < len(talk) else None
@@ -207,7 +215,8 @@ def _is_whole(piece: TextPiece, side: Traced, number: int, first: int) -> bool:
 
 def _all_found(written: Written, pieces: list[list[TextPiece]]) -> bool:
     """Whether the prompt's pieces are in the text that the sides share with it, and each reply's are after that."""
-    prompt, start = written.prompt, 0
+    prompt = written.prompt
+    start = 0
     shared = min(len(prompt) if side.startswith(prompt) else common_length(prompt, side) for side in written.sides)
     for piece in pieces[0]:
         if piece.kind != "reasoning":

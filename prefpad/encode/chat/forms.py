@@ -6,6 +6,7 @@ drop a field. They are moved to their fields here, for a template that writes th
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,11 @@ from typing import Any
 from prefpad.data.parts import END_THINK, REASONING, THINK, Schema, ToolCall, split_reasoning, tool_calls
 from prefpad.data.records import MalformedError, Message, Text
 
-INLINE, TYPED_PART = "inline", "typed part"
+INLINE = "inline"
+TYPED_PART = "typed part"
 IMAGE_MARK = "\U000f0002"  # a private-use character that stands for an image in a message's text
-CALL, END_CALL = "<tool_call>", "</tool_call>"
+CALL = "<tool_call>"
+END_CALL = "</tool_call>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,14 +131,27 @@ def message_text(message: Message) -> str:
     return f"{words} {_as_text(calls)}".lstrip() if calls else words
 
 
+def with_strings(change: Callable[[str], str], value: Any) -> Any:
+    """The value with each of its strings changed, at any depth."""
+    if isinstance(value, dict):
+        return {key: with_strings(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_strings(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
 def _linked(messages: list[Message]) -> list[Message]:
     """Give ids to the calls that lack one. A result that names no call answers the oldest one that is open."""
-    linked, unanswered, count = [], [], 0
+    linked = []
+    unanswered = []
+    count = 0
     for message in messages:
         if message["role"] == "assistant" and "tool_calls" in message:
             # Nine letters and digits, which is the strictest shape that a template asks for.
             calls = [{"id": f"call{number:05}", **call} for number, call in enumerate(message["tool_calls"], count)]
-            message, unanswered, count = {**message, "tool_calls": calls}, list(calls), count + len(calls)
+            message = {**message, "tool_calls": calls}
+            unanswered = list(calls)
+            count += len(calls)
         elif message["role"] == "tool" and unanswered:
             call = next((call for call in unanswered if call["id"] == message.get("tool_call_id")), unanswered[0])
             unanswered.remove(call)

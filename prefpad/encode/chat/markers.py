@@ -10,13 +10,14 @@ from typing import Any
 
 from prefpad.data.records import Message
 from prefpad.encode.backend import Tokenizer, unchanged
-from prefpad.encode.chat.forms import Chat
+from prefpad.encode.chat.forms import Chat, with_strings
 from prefpad.encode.chat.template import Template
 
 # Tags of reasoning and of tools belong in a message, though a template writes some of them in every turn.
 _TAG = re.compile(r"think|thought|reason|channel|tool.?(call|res|out)|function", re.IGNORECASE)
 _PUNCTUATED = re.compile(r"\w.*[^\w\s]|[^\w\s].*\w")
-_OPEN, _CLOSE = "\U000f0000", "\U000f0001"
+_OPEN = "\U000f0000"
+_CLOSE = "\U000f0001"
 _NO_MARKS = dict.fromkeys(map(ord, _OPEN + _CLOSE))
 _MARK = re.compile(f"([{_OPEN}{_CLOSE}])")
 
@@ -26,7 +27,8 @@ Encode = Callable[[str], list[int]]
 class Markers:
     def __init__(self, template: Template) -> None:
         self.tokenizer = tokenizer = template.tokenizer
-        frames, added = template.turn_frames(), tokenizer.added_tokens_decoder.values()
+        frames = template.turn_frames()
+        added = tokenizer.added_tokens_decoder.values()
         framing = [token.content for token in added if token.content in frames and _PUNCTUATED.search(token.content)]
         markers = [tokenizer.bos_token, tokenizer.eos_token, *(token for token in framing if not _TAG.search(token))]
         self.pattern = re.compile(_any_of(map(re.escape, _longest_first(markers))))
@@ -43,18 +45,24 @@ class Markers:
         if not self._holds_any([chat.prompt, *chat.replies, chat.tools, chat.options if self._thorough else None]):
             return chat
         prompt, *replies = ([self._message(message) for message in part] for part in (chat.prompt, *chat.replies))
-        options = marked(chat.options, self._typed) if self._thorough else chat.options
-        escaped = Chat(prompt, tuple(replies), marked(chat.tools, self._typed), options)
+        options = self._marked(chat.options) if self._thorough else chat.options
+        escaped = Chat(prompt, tuple(replies), self._marked(chat.tools), options)
         return chat if escaped == chat else replace(escaped, escaped=True)
 
     def _message(self, message: Message) -> Message:
-        text, ending = message["content"], ""
+        text = message["content"]
+        ending = ""
         if message["role"] == "assistant" and not self._thorough:
             end = len(text.rstrip())
             for marker in reversed(list(self.pattern.finditer(text))):
                 end = len(text[: marker.start()].rstrip()) if marker.end() == end else end
-            text, ending = text[:end], text[end:]
-        return {**marked(message, self._typed), "content": marked(text, self._typed) + ending}
+            ending = text[end:]
+            text = text[:end]
+        return {**self._marked(message), "content": self._marked(text) + ending}
+
+    def _marked(self, value: Any) -> Any:
+        """Marks that its strings already hold are taken out."""
+        return with_strings(lambda text: self._typed.sub(rf"{_OPEN}\g<0>{_CLOSE}", text.translate(_NO_MARKS)), value)
 
     def _holds_any(self, values: list[Any]) -> bool:
         while values:
@@ -81,24 +89,14 @@ def _any_of(patterns: Iterable[str]) -> str:
     return "|".join(patterns) or "(?!)"
 
 
-def marked(value: Any, pattern: re.Pattern[str]) -> Any:
-    """Mark each match in the value's strings, at any depth. Marks that they already hold are taken out."""
-    if isinstance(value, dict):
-        return {key: marked(item, pattern) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [marked(item, pattern) for item in value]
-    if not isinstance(value, str):
-        return value
-    return pattern.sub(lambda match: _OPEN + match[0] + _CLOSE, value.translate(_NO_MARKS))
-
-
 def escaped_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     """The ids of a marked text. Each mark ends a token, also where a template has parted it from its twin."""
 
     def usual(piece: str) -> list[int]:
         return tokenizer.encode(piece, add_special_tokens=False)
 
-    parts, added = _MARK.split(text), tokenizer.added_tokens_encoder
+    parts = _MARK.split(text)
+    added = tokenizer.added_tokens_encoder
     with unchanged(tokenizer):
         ids = usual(parts[0])
         for before, piece, after in zip(parts[1::2], parts[2::2], [*parts[3::2], ""], strict=False):
@@ -120,5 +118,6 @@ def without_added_tokens(tokenizer: Tokenizer) -> Encode:
 
 def _in_mid_text(encode: Encode, piece: str) -> list[int]:
     """SentencePiece puts a space before the start of a text. A line end in front takes that space, and is cut off."""
-    lead, joined = encode("\n"), encode(f"\n{piece}")
+    lead = encode("\n")
+    joined = encode(f"\n{piece}")
     return joined[len(lead) :] if joined[: len(lead)] == lead else encode(piece)

@@ -114,7 +114,9 @@ class Template:
     @cached_property
     def _form_of_turns(self) -> MessageForm:
         """The form of everything but reasoning."""
-        first, bare, with_tools = self._first_that_works, Chat([]), Chat([], tools=[_TOOL])
+        first = self._first_that_works
+        bare = Chat([])
+        with_tools = Chat([], tools=[_TOOL])
         form = first(MessageForm(), [_ASK, _ANSWER], bare, _has("probeAnswer"), {"typed_text": True})
         if "image" in str(self.source):
             shown = [{**_ASK, "content": f"{IMAGE_MARK}probeQuestion"}, _ANSWER]

@@ -8,14 +8,14 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from prefpad.data.messages import STRUCTURE_KEYS
 from prefpad.data.parts import END_THINK, REASONING, ToolCall
 from prefpad.data.records import Message
-from prefpad.encode.chat.forms import IMAGE_MARK
+from prefpad.encode.chat.forms import IMAGE_MARK, with_strings
 
 Kind = Literal["text", "reasoning", "call"]
 
@@ -57,11 +57,14 @@ class Traced:
         opened: dict[int, int] = {}
         removed = 0
         for match in _MARK.finditer(marked):
-            piece, closes = int(match[1]), match[2] == "b"
-            mark, place = PieceMark(piece, closes, seen[piece, closes]), match.start() - removed
+            piece = int(match[1])
+            closes = match[2] == "b"
+            mark = PieceMark(piece, closes, seen[piece, closes])
+            place = match.start() - removed
             seen[piece, closes] += 1
             removed += len(match[0])
-            self.places[mark], self._ends[mark] = place, match.end()
+            self.places[mark] = place
+            self._ends[mark] = match.end()
             spans = self.spans.setdefault(piece, [])
             if not closes:
                 opened[piece] = place
@@ -114,11 +117,7 @@ def marked(messages: list[Message], pieces: list[TextPiece], first_turn: int = 0
 
 def _marked_answer(message: Message, mark: Callable[[Kind, str], str]) -> Message:
     def values(kind: Kind, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: values(kind, item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [values(kind, item) for item in value]
-        return mark(kind, value) if isinstance(value, str) else value
+        return with_strings(partial(mark, kind), value)
 
     def marked_call(call: ToolCall) -> ToolCall:
         function = call["function"]
