@@ -33,8 +33,7 @@ from prefpad.encode.settings import (
     settings_from_config,
     vocabulary_size,
 )
-from prefpad.encode.table import origin_of
-from prefpad.encode.tokens import TokenExample, check_ids, from_token_row, has_ids, kind_of_ids, numbers_of
+from prefpad.encode.tokens import TokenExample, check_ids, from_token_row, has_ids, kind_of_ids, numbers_of, origin_of
 from prefpad.encode.truncate import no_room_error, overlong_error, truncate
 from prefpad.errors import PrefPadError, PrefPadWarning
 from prefpad.notices import printable
@@ -284,10 +283,10 @@ class PrefPadCollator:
         start = task == "dpo" and self._frame.start is not None
         needs_pairs = self.task is not None
         if (kind := kind_of_ids(row)) or has_ids(row, "rejected") or has_ids(row, "prompt"):
-            if kind and needs_pairs:
+            if kind is DataKind.UNPAIRED and needs_pairs:
                 kind.require_pairs(origin)
             whole = from_token_row(row, origin, kind or DataKind.PAIRS)
-            example = truncate(whole, self._settings, self._frame, start=start)
+            example = whole if self.max_length is None else truncate(whole, self._settings, self._frame, start=start)
         elif self._encoder is None:
             raise PrefPadError(
                 f'{origin}: "chosen_ids" and "rejected_ids" are missing; the row has {list(row)}. Give token ids, '

@@ -15,7 +15,7 @@ from datasets import Dataset
 from prefpad.data.records import DataKind, Origin
 from prefpad.encode.encoder import EncodedExample
 from prefpad.encode.store import digest, write_arrow
-from prefpad.encode.tokens import IMAGE_COLUMNS, NUMBER_COLUMNS, PromptImage, check_ids, stored_image
+from prefpad.encode.tokens import IMAGE_COLUMNS, NUMBER_COLUMNS, PromptImage, check_ids, origin_of, stored_image
 from prefpad.notices import printable
 
 ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
@@ -90,12 +90,6 @@ def to_row(encoded: EncodedExample) -> dict[str, Any]:
 def own_columns(row: Mapping[str, Any], schema: pa.Schema) -> dict[str, Any]:
     """The columns of a source's row that an encoded row has no place for."""
     return {name: value for name, value in row.items() if schema.get_field_index(str(name)) < 0}
-
-
-def origin_of(row: Mapping[str, Any], default: Origin) -> Origin:
-    if row.get("origin_number") is None or "origin_source" not in row or "origin_unit" not in row:
-        return default
-    return Origin(row["origin_source"], int(row["origin_number"]), row["origin_unit"])
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:

@@ -16,6 +16,7 @@ from prefpad.data.values import Cell, label_of
 from prefpad.errors import PrefPadError
 
 NUMBER_COLUMNS = ("margin", "score_chosen", "score_rejected", "ref_chosen_logps", "ref_rejected_logps")
+SIDES = {kind: kind.sides for kind in DataKind}  # the names of the replies in a row of ids
 IMAGE_COLUMNS = ("prompt_images", "rejected_prompt_images")  # the second is filled only where it differs
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -111,6 +112,12 @@ def shared_length(a: np.ndarray, b: np.ndarray) -> int:
     return first if n and differs[first] else n
 
 
+def origin_of(row: Mapping[str, Any], default: Origin) -> Origin:
+    if row.get("origin_number") is None or "origin_source" not in row or "origin_unit" not in row:
+        return default
+    return Origin(row["origin_source"], int(row["origin_number"]), row["origin_unit"])
+
+
 def has_ids(row: Mapping[str, Any], side: str = "chosen") -> bool:
     """Whether the row holds token ids for this side, under any of the names in use."""
     return any(row.get(key) is not None for key in _ID_KEYS[side])
@@ -123,7 +130,7 @@ def kind_of_ids(row: Mapping[str, Any]) -> DataKind | None:
 
 def from_token_row(row: Mapping[str, Any], origin: Origin, kind: DataKind, sides: Sequence[str] = ()) -> TokenExample:
     """Read ids, and strip padding by its mask. `sides` names the replies, if they are not the kind's own."""
-    sides = sides or kind.sides
+    sides = sides or SIDES[kind]
     prompt = _side(row, "prompt", origin)
     replies = [_required(_side(row, side, origin), f"{side}_ids", row, origin) for side in sides]
     label = None

@@ -13,8 +13,8 @@ from torch import Tensor
 from prefpad import ranks
 from prefpad.collate.images import IMAGES
 from prefpad.data.records import Origin
-from prefpad.encode.table import COLLATED_COLUMNS, origin_of
-from prefpad.encode.tokens import check_ids
+from prefpad.encode.table import COLLATED_COLUMNS
+from prefpad.encode.tokens import check_ids, origin_of
 from prefpad.errors import PrefPadError
 from prefpad.methods.base import Batch, HostBatch, Method
 from prefpad.methods.pairwise import SOURCE_ROWS

@@ -22,7 +22,8 @@ from trl import RewardConfig, RewardTrainer
 from prefpad import compat
 from prefpad.data.records import Origin
 from prefpad.encode.stream import EncodedStream
-from prefpad.encode.table import MASK_COLUMNS, any_ends_with, origin_of
+from prefpad.encode.table import MASK_COLUMNS, any_ends_with
+from prefpad.encode.tokens import origin_of
 from prefpad.engine.heads import RewardHead
 from prefpad.engine.passes import Scores
 from prefpad.errors import PrefPadError
