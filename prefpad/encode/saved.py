@@ -11,6 +11,7 @@ from prefpad.encode.settings import EncodeSettings
 from prefpad.errors import PrefPadError
 
 FILE = "prefpad_settings.json"
+REFERENCE = "ref"  # TRL's name for its frozen copy of an adapter that is trained further, and for that copy's folder
 KIND = "prefpad settings"
 VERSION = 3
 

@@ -19,10 +19,10 @@ from prefpad.engine.step import score
 from prefpad.engine.tower import FeatureCache, Tower, obstacle_to_tower
 from prefpad.errors import PrefPadError
 from prefpad.models.framing import mark_segments, may_know_segments
-from prefpad.models.loading import as_reference, is_reward_model, load_reference_adapter
+from prefpad.models.loading import is_reward_model, load_reference_adapter
 from prefpad.models.runs import Placement, load_run
 from prefpad.models.tokenizers import takes_images
-from prefpad.models.weights import is_adapted
+from prefpad.models.weights import as_reference, is_adapted
 from prefpad.notices import say, warn
 from prefpad.packing.sequences import Sequences, TokenSequence
 

@@ -21,7 +21,7 @@ from safetensors import safe_open
 from transformers.utils import find_adapter_config_file
 
 from prefpad.encode.saved import FILE as SETTINGS_FILE
-from prefpad.encode.saved import RunSettings
+from prefpad.encode.saved import REFERENCE, RunSettings
 from prefpad.errors import PrefPadError, hub_advice
 from prefpad.notices import say
 
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
     from prefpad.models.adapters import SavedAdapter
 
-REFERENCE = "ref"  # TRL's name for its frozen copy of an adapter that is trained further, and for that copy's folder
 BASE_COPY = "prefpad_base"  # the folder in which a reward adapter has a copy of its base model
 INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
@@ -181,21 +180,6 @@ def _take_from_base_copy(model: PreTrainedModel, adapter: Path, keys: list[str])
     if found:
         model.load_state_dict(found, strict=False)
     return [key for key in keys if key not in found]
-
-
-@contextmanager
-def as_reference(model: PeftModel) -> Iterator[None]:
-    """Inside the block, the model has its `REFERENCE` adapter if there is one, and otherwise none."""
-    if REFERENCE not in model.peft_config:
-        with model.disable_adapter():
-            yield
-        return
-    trained = model.active_adapter
-    model.set_adapter(REFERENCE)
-    try:
-        yield
-    finally:
-        model.set_adapter(trained)
 
 
 def load_reference_adapter(model: PeftModel, name: str) -> bool:

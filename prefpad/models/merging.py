@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from prefpad import compat
 from prefpad.atomic import staged, writing_to
-from prefpad.encode.saved import ReferenceModel, RunSettings
+from prefpad.encode.saved import REFERENCE, ReferenceModel, RunSettings
 from prefpad.encode.settings import EncodeSettings, fit_to_model, vocabulary_size
 from prefpad.errors import PrefPadError
 from prefpad.guard import MODEL_FILES, make_way, model_files
@@ -25,9 +25,7 @@ from prefpad.models.framing import framing_of, from_first_release, takes_segment
 from prefpad.models.identity import base_weights, probe_ids, quantization_of, score_probes, scores_alone
 from prefpad.models.inherited import complete_weights, copy_companions, local_folder
 from prefpad.models.loading import (
-    REFERENCE,
     adapter_config,
-    as_reference,
     auto_class,
     is_classifier,
     is_reward_model,
@@ -37,6 +35,7 @@ from prefpad.models.loading import (
 )
 from prefpad.models.runs import Placement, device_named, load_run
 from prefpad.models.tokenizers import saving_stop_tokens, tokenizer_and_processor, warn_if_endless
+from prefpad.models.weights import as_reference
 from prefpad.notices import repeating, say, warn
 
 _LAST_IDS = 16  # this many of the highest ids are compared too, since added tokens are among them

@@ -6,8 +6,9 @@ For a PEFT model both cover the base and the named adapter. Another adapter's si
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
 import xxhash
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from prefpad.compat import IDLE_CONFIG_KEYS
+from prefpad.encode.saved import REFERENCE
 from prefpad.encode.store import digest
 from prefpad.models.pieces import piece_of
 
@@ -75,6 +77,21 @@ def is_adapted(model: object) -> bool:
 
 def base_model(model: PreTrainedModel) -> PreTrainedModel:
     return model.get_base_model() if is_adapted(model) else model
+
+
+@contextmanager
+def as_reference(model: Any) -> Iterator[None]:
+    """Inside the block, the model has its `REFERENCE` adapter if there is one, and otherwise none."""
+    if REFERENCE not in model.peft_config:
+        with model.disable_adapter():
+            yield
+        return
+    trained = model.active_adapter
+    model.set_adapter(REFERENCE)
+    try:
+        yield
+    finally:
+        model.set_adapter(trained)
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from transformers import Trainer, TrainingArguments
 
 from prefpad import ranks
 from prefpad.atomic import writing_to
+from prefpad.encode.saved import REFERENCE
 from prefpad.errors import PrefPadError, ending_on_signals, postponing_signals
 from prefpad.guard import model_files, set_aside
-from prefpad.models.loading import REFERENCE
 from prefpad.models.standalone import remove_base_copy
 from prefpad.notices import warn
 from prefpad.trainers.run_folder import place_for_earlier_run

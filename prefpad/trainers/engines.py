@@ -19,6 +19,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from prefpad import compat, ranks
 from prefpad.collate.images import IMAGES
 from prefpad.encode.images import ImageEncoder
+from prefpad.encode.saved import REFERENCE
 from prefpad.encode.table import id_columns
 from prefpad.engine.check.support import obstacle_to_merging, rope_threshold, unfamiliar_adapter
 from prefpad.engine.fusions import without_cuda_graphs
@@ -32,7 +33,7 @@ from prefpad.engine.step import score, score_reference
 from prefpad.engine.tower import FeatureCache, Tower, obstacle_to_tower
 from prefpad.errors import PrefPadError
 from prefpad.methods.base import MODEL_INPUTS, Batch, Method, batch_sequences
-from prefpad.models.loading import REFERENCE, as_reference
+from prefpad.models.weights import as_reference
 from prefpad.notices import say, warn
 from prefpad.packing.sequences import Sequences
 from prefpad.trainers.batches import on_host, read_everywhere

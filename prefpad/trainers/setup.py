@@ -23,11 +23,11 @@ from prefpad.collate.collator import PrefPadCollator
 from prefpad.collate.pad import round_up
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.render import use_chat_template
+from prefpad.encode.saved import REFERENCE
 from prefpad.engine.logprobs import LogitMap, TokenScores, chunked_head
 from prefpad.engine.tower import both_ways
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import (
-    REFERENCE,
     adapter_config,
     disable_functional_dropout,
     keep_quantized_weights_trainable,
