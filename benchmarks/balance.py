@@ -15,10 +15,10 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from prefpad.collate.sampler import RankBatches
+from prefpad.core.tree import merge_neighbours
 from prefpad.data import open_source
 from prefpad.encode.prepared import prepare_cached
 from prefpad.encode.settings import EncodeSettings
-from prefpad.packing.partition import merge_neighbours
 
 RANKS = (8, 64)
 SHAPES = ((1, 16), (2, 8), (8, 2))  # the batch on a rank, and the accumulation

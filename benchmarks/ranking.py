@@ -34,11 +34,11 @@ from prefpad.encode.chat.forms import spelled
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.settings import EncodeSettings
 from prefpad.engine.heads import RewardHead
-from prefpad.engine.inference import SavedModelScorer
 from prefpad.engine.memory.plan import Limits
 from prefpad.errors import exit_on_error
 from prefpad.loop.ranking import score_replies
 from prefpad.models.runs import Placement
+from prefpad.training.saved import SavedModelScorer
 
 Scoring = Callable[[Path], list[float]]
 

@@ -13,6 +13,7 @@ from side import CUDA, build_model
 from transformers import AutoTokenizer
 
 from prefpad.compat import training_only
+from prefpad.core.groups import Group, groups_of, samples_of
 from prefpad.data import open_source
 from prefpad.data.counts import RowCounts
 from prefpad.encode.encoder import Encoder
@@ -24,24 +25,22 @@ from prefpad.engine.heads import TokenHead
 from prefpad.engine.passes import Pass
 from prefpad.engine.scorer import Layout, Scorer
 from prefpad.errors import exit_on_error
-from prefpad.methods.pairs import pair_sequences
-from prefpad.packing.sequences import Sequences
-from prefpad.trainers.setup import fastest_head
+from prefpad.trainers.engines import fastest_head
 
 
-def token_scores(scorer: Scorer, batches: list[Sequences]) -> dict[str, np.ndarray]:
+def token_scores(scorer: Scorer, batches: list[list[Group]]) -> dict[str, np.ndarray]:
     """Each token's log-probability in the model's present dtype: alone, padded, and on each attention path."""
     paths = [Kernels(), Kernels(products=True)]
     if varlen := find_varlen(scorer.device, scorer.base.dtype):
         paths.append(Kernels(varlen))
     layouts = {"padded": (Layout.PADDED, Kernels())} | {f"packed, {path}": (Layout.PACKED, path) for path in paths}
     with torch.no_grad(), training_only(scorer.model, (), kernels=False):
-        rows = [row for batch in batches for row in batch.rows]
+        rows = [row for batch in batches for row in samples_of(batch)]
         found = {"alone": [scorer.head.alone(scorer.model, row, scorer.device).values for row in rows]}
         for name, (layout, kernels) in layouts.items():
             scorer.use(layout, kernels)
             with Fusions(scorer.base).applied(layout is Layout.PACKED):
-                found[name] = [scorer.head.flat(scorer.run(Pass(batch, None)).values, batch) for batch in batches]
+                found[name] = [scorer.run(Pass(batch, None)).values for batch in batches]
     return {name: torch.cat(parts).cpu().double().numpy() for name, parts in found.items()}
 
 
@@ -57,14 +56,12 @@ def main() -> None:
         rows = harness.sample(args.data, args.model, args.pairs, args.batch_size).shuffled
         read = open_source(Dataset.from_list(rows)).pairs_only().examples(counts)
         pairs = [encoded.fitted for encoded in Encoder(tokenizer, EncodeSettings()).encode(read, counts)]
-    batches = [
-        pair_sequences(pairs[start : start + args.batch_size]) for start in range(0, len(pairs), args.batch_size)
-    ]
+    batches = [groups_of(pairs[start : start + args.batch_size]) for start in range(0, len(pairs), args.batch_size)]
     job = harness.model_of(args)
     job["config"] = {**job["config"], "initializer_range": args.spread}
     model = build_model(job, reward=False).to("cuda" if CUDA else "cpu")
     scorer = Scorer(model, TokenHead(fastest_head), tokenizer.pad_token_id or 0)
-    rounded, replies = token_scores(scorer, batches), [row for batch in batches for row in batch.rows]
+    rounded, replies = token_scores(scorer, batches), [row for batch in batches for row in samples_of(batch)]
     with torch.no_grad(), training_only(model.to(torch.float32), (), kernels=False):
         exact = torch.cat([scorer.head.alone(model, row, scorer.device).values for row in replies]).cpu().numpy()
     reply = np.repeat(np.arange(len(replies)), [len(row.targets) for row in replies])

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from prefpad.collate.collator import PrefPadCollator
     from prefpad.data import load_pairs
     from prefpad.devices import Topology, apply_device_env, device_env
-    from prefpad.methods.scored import ScoredPairs
     from prefpad.models.runs import load_run
+    from prefpad.objectives.custom import ScoredPairs
     from prefpad.trainers.config import PrefPadDPOConfig, PrefPadKTOConfig, PrefPadRewardConfig
     from prefpad.trainers.dpo import PrefPadDPOTrainer
     from prefpad.trainers.kto import PrefPadKTOTrainer
@@ -46,7 +46,7 @@ _HOMES = {
     "PrefPadKTOTrainer": "trainers.kto",
     "PrefPadRewardConfig": "trainers.config",
     "PrefPadRewardTrainer": "trainers.reward",
-    "ScoredPairs": "methods.scored",
+    "ScoredPairs": "objectives.custom",
     "Topology": "devices",
     "apply_device_env": "devices",
     "device_env": "devices",

@@ -13,7 +13,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -57,52 +57,15 @@ def overridden(trainer: Trainer, *names: str) -> list[str]:
     return [name for name in names if any(name in vars(owner) for owner in (trainer, *classes))]
 
 
-class ReadyModel(SimpleNamespace):
-    """Stands where TRL's loss expects a model, and answers its call with the `outputs` that the engine has computed."""
-
-    _modules = ()
-    # TRL turns checkpointing off around the reference's call, under the names that the installed transformers has.
-    is_activation_checkpointing = is_gradient_checkpointing = False
-    activation_checkpointing_enable = activation_checkpointing_disable = None
-    gradient_checkpointing_enable = gradient_checkpointing_disable = None
-
-    def __call__(self, **inputs: object) -> SimpleNamespace:
-        return SimpleNamespace(**self.outputs)
+def detached_trainer(trainer: Trainer) -> Trainer:
+    """A copy on which TRL's loss runs alone on the host, finds the reference in the batch, and leaves no trace."""
+    alone = SimpleNamespace(device="cpu", gather=lambda tensor: tensor, gather_for_metrics=lambda tensor: tensor)
+    detached = copy.copy(trainer)
+    vars(detached).update(accelerator=alone, precompute_ref_logps=True, _metrics=defaultdict(lambda: defaultdict(list)))
+    return detached
 
 
-def dpo_loss(
-    trainer: Trainer, stock: Forward, reference: Mapping[str, Tensor | None] | None, *arguments: object
-) -> Any:
-    """Calls TRL's `_compute_loss`. That finds the reference on the trainer, so it gets a copy with a ready one."""
-    view = copy.copy(trainer)
-    view.model = view.ref_model = ReadyModel(outputs=reference, training=trainer.model.training)
-    result = stock(view, *arguments)
-    vars(trainer).update({name: value for name, value in vars(view).items() if name not in ("model", "ref_model")})
-    return result
-
-
-def kto_loss(
-    trainer: Trainer,
-    stock: Forward,
-    reference: Tensor,
-    kl_ratios: Tensor | None,
-    model: object,
-    batch: Mapping[str, Tensor],
-    return_outputs: bool,
-) -> Any:
-    """The same for KTO. The copy takes the reference's sums as precomputed, and the KL rows' log-ratios as given.
-
-    TRL averages the ranks' means, which is wrong where their batches differ in size. So it gets the mean of all rows.
-    """
-    view, estimate = copy.copy(trainer), None if kl_ratios is None else trainer.accelerator.gather(kl_ratios).mean()
-    view.precompute_ref_logps, view._compute_kl_logps = True, lambda model, batch: estimate
-    batch = {**batch, "ref_logps": reference, "ref_KL_logps": reference.new_zeros(())}
-    result = stock(view, model, batch, return_outputs)
-    trainer._total_train_tokens = view._total_train_tokens
-    return result
-
-
-def kl_logps(trainer: Trainer, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor | None:
+def kl_logps(trainer: Trainer, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     return trainer._compute_kl_logps(model, batch)
 
 
@@ -119,22 +82,24 @@ def swapped(owner: object, **values: object) -> Iterator[None]:
         own.update(before)
 
 
-def weighting_loss(trainer: Trainer, weight: float) -> AbstractContextManager[None]:
-    """The Trainer divides each loss by this count, and has no other way to weight the loss of any subclass."""
-    count = trainer.current_gradient_accumulation_steps
-    return swapped(trainer, current_gradient_accumulation_steps=count / weight if weight else float("inf"))
+def with_uneven_ranks(trainer: Trainer, weight: float) -> ExitStack:
+    """TRL's step where the ranks' batches differ in size. This rank's loss has that `weight`.
 
-
-def gathering_unevenly(trainer: Trainer, counts: bool) -> AbstractContextManager[None]:
-    """TRL gathers its metrics as if all ranks had equal batches. This rank's are left out unless it `counts`."""
+    The Trainer divides each loss by a count, and has no other way to weight the loss of any subclass. TRL gathers its
+    metrics as if all batches were equal, and those of a rank with no weight must be left out.
+    """
     import torch
     from accelerate.utils import gather_object
 
     def gather(tensor: Tensor) -> Tensor:
         mine = torch.atleast_1d(tensor.detach()).cpu()
-        return torch.cat(gather_object([mine if counts else mine[:0]])).to(tensor.device)
+        return torch.cat(gather_object([mine if weight else mine[:0]])).to(tensor.device)
 
-    return swapped(trainer.accelerator, gather=gather)
+    count = trainer.current_gradient_accumulation_steps / weight if weight else float("inf")
+    stack = ExitStack()
+    stack.enter_context(swapped(trainer, current_gradient_accumulation_steps=count))
+    stack.enter_context(swapped(trainer.accelerator, gather=gather))
+    return stack
 
 
 @contextmanager
@@ -220,8 +185,9 @@ def metrics_snapshot(trainer: Trainer) -> Callable[[], None]:
     return restore
 
 
-def record_metrics(trainer: Trainer, metrics: Mapping[str, float], tokens: int) -> None:
-    """Add a micro-batch's metrics, and its tokens on all ranks, to what TRL logs next."""
+def record_metrics(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    """Add a micro-batch's metrics to what TRL logs next. Its `num_tokens` go into a running total."""
+    tokens = round(metrics["num_tokens"])
     running = trainer._metrics["train" if trainer.model.training else "eval"]
     for name, value in metrics.items():
         running[name].append(value)
@@ -348,13 +314,12 @@ def forward_without_checkpointing(layer_class: Any) -> Forward:
     return layer_class.forward.__wrapped__ if checkpoints_in_forward() else layer_class.forward
 
 
-def dpo_choices(trainer_class: type[Trainer], setting: str) -> list[str]:
-    """The values of `loss_type` or `f_divergence_type` that the installed TRL's loss tests for."""
+def may_know(trainer_class: type[Trainer], name: str) -> bool:
+    """False if the source of TRL's loss never has this name in quotes, and so cannot take it as a setting."""
     try:
-        source = inspect.getsource(trainer_class._compute_loss)
+        return f'"{name}"' in inspect.getsource(trainer_class._compute_loss)
     except (OSError, TypeError):  # installed without its source
-        return []
-    return list(dict.fromkeys(re.findall(rf'{setting} == "(\w+)"', source)))
+        return True
 
 
 def unbound_forward(model: PreTrainedModel) -> Forward:

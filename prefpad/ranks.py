@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +15,10 @@ from numpy.typing import ArrayLike
 
 from prefpad.errors import PrefPadError
 
-_BEAT_SECONDS, _SILENCE_SECONDS = 5, 600
+T = TypeVar("T")
+
+_BEAT_SECONDS = 5
+_SILENCE_SECONDS = 600
 
 
 def several() -> bool:
@@ -35,6 +39,17 @@ def gather(counts: ArrayLike) -> np.ndarray:
     everyone = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, sent)
     return torch.stack(everyone).cpu().numpy().reshape(len(everyone), *mine.shape)
+
+
+def gather_objects(mine: T) -> list[T]:
+    return gather_object([mine]) if several() else [mine]
+
+
+def add(mine: torch.Tensor) -> torch.Tensor:
+    """The sum over all ranks, in place and on the tensor's device."""
+    if several():
+        dist.all_reduce(mine)
+    return mine
 
 
 def everywhere(condition: bool) -> bool:

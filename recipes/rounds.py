@@ -136,18 +136,18 @@ def evaluate(args: argparse.Namespace, model: str, folder: Path) -> Path:
 def log_probs(model: str, trained: str, scores: Path) -> np.ndarray:
     """Of each reply, encoded as `trained` was trained. A cut reply never drew the tokens that close it."""
     from prefpad.cli.options import EncodeOptions
+    from prefpad.core.groups import groups_of
     from prefpad.data import open_source
     from prefpad.data.counts import RowCounts
     from prefpad.data.records import CUT, FINISH_REASONS
     from prefpad.data.source import read_candidates
     from prefpad.encode.encoder import Encoder
     from prefpad.engine.heads import TokenHead
-    from prefpad.engine.inference import SavedModelScorer
     from prefpad.engine.memory.plan import Limits
-    from prefpad.methods.pairs import pair_sequences
     from prefpad.models.loading import run_settings
     from prefpad.models.runs import Placement
     from prefpad.models.tokenizers import end_tokens
+    from prefpad.training.saved import SavedModelScorer
 
     saved = run_settings(trained).encoding
     assert saved is not None
@@ -162,7 +162,7 @@ def log_probs(model: str, trained: str, scores: Path) -> np.ndarray:
             end = max(np.flatnonzero(np.isin(ids, ends)), default=len(ids))
             replies.append(ids[: max(end + (reason != CUT), 1)])
         drawn = replace(item.fitted, replies=tuple(replies), masks=())
-        found.append(scorer.score(pair_sequences([drawn], encoder.frame.start, images)).mean())
+        found.append(scorer.score(groups_of([drawn], encoder.frame.start, images)).mean())
     return np.array(found)
 
 

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -12,8 +14,8 @@ PACKAGE = Path(__file__).resolve().parents[1] / "prefpad"
 # Each of these may import only those before it. `devices` needs nothing past the first line.
 LAYERS = [
     *("compat", "notices", "errors", "atomic", "progress", "stack", "devices"),
-    *("ranks", "data", "encode", "guard", "clean", "collate", "packing", "models", "engine", "methods", "trainers"),
-    *("recipes", "planning", "loop", "report", "cli", "__main__"),
+    *("ranks", "data", "encode", "guard", "clean", "collate", "core", "models", "engine", "objectives"),
+    *("training", "trainers", "recipes", "planning", "loop", "report", "cli", "__main__"),
 ]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -69,3 +71,17 @@ def test_no_class_or_type_name_is_defined_twice():
 def test_only_the_trainer_classes_reach_all_of_a_trainers_parts():
     reaching = {m for m, tree in MODULES.items() if any(getattr(n, "attr", "") == "_parts" for n in ast.walk(tree))}
     assert reaching == {f"prefpad.trainers.{name}" for name in ("base", "trl", "dpo", "kto", "reward")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layers", "library"), [(["core"], "torch"), (["objectives", "training"], "trl")])
+def test_in_a_fresh_process_the_inner_layers_load_no_outer_library(layers, library):
+    modules = [module for module in MODULES if module != "prefpad" and layer_of(module) in layers]
+    script = f"import sys, {', '.join(modules)}; sys.exit({library!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0
+
+
+def test_the_inner_layers_do_not_know_the_roles_of_replies():
+    files = [path for layer in ("core", "engine", "training") for path in (PACKAGE / layer).rglob("*.py")]
+    assert files
+    assert not [path for path in files if re.search("(?i)chosen|rejected|(?<![a-z])kl(?![a-z])", path.read_text())]

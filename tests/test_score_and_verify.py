@@ -110,7 +110,7 @@ def test_a_row_past_the_threshold_of_rope_does_not_rescale_the_others(prefpad, s
 
 def test_scoring_splits_a_batch_that_runs_out_of_memory(prefpad, saved, data, mocker, notices):
     def limited(self, work, run=Scorer.run, **options):  # stands in for a small GPU
-        if sum(example.noun == "pair" for example in work.sequences.examples) > 3:
+        if sum(group.noun == "pair" for group in work.groups) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return run(self, work, **options)
 

@@ -178,7 +178,7 @@ class ModelOptions(PlacementOptions):
         return adapter or model
 
     def head(self) -> "Head":
-        from prefpad.engine.inference import head_of
+        from prefpad.training.saved import head_of
 
         return head_of(*self.names, trust_remote_code=self.trust_remote_code)
 

@@ -58,13 +58,13 @@ def rank(
     from prefpad.data.records import REPLIES, REWARD_MODEL, SCORES
     from prefpad.data.source import read_candidates
     from prefpad.encode.encoder import Encoder
-    from prefpad.engine.inference import SavedModelScorer
     from prefpad.engine.memory.plan import Limits
     from prefpad.guard import check_file, new_file
     from prefpad.loop.ranking import Pairing, reward_head, score_replies
     from prefpad.loop.records import as_written, candidates_record
     from prefpad.models.loading import load_config, run_settings
     from prefpad.progress import tracked
+    from prefpad.training.saved import SavedModelScorer
 
     only_scores = scores is not None and output is None
     if only_scores:

@@ -56,7 +56,6 @@ def score(
     from prefpad.encode.encoder import Encoder
     from prefpad.encode.saved import RunSettings
     from prefpad.encode.source import encode_source
-    from prefpad.engine.inference import SavedModelScorer
     from prefpad.engine.memory.plan import Limits, parse_budget
     from prefpad.guard import check_file, new_file
     from prefpad.models.framing import from_first_release
@@ -68,6 +67,7 @@ def score(
     from prefpad.report.scoreboard import Scoreboard
     from prefpad.report.scores import check_column, score_pairs
     from prefpad.report.terminal import print_sections
+    from prefpad.training.saved import SavedModelScorer
 
     name = weights.name
     remote = weights.trust_remote_code

@@ -29,15 +29,15 @@ def verify(
     pairs: Annotated[int, typer.Option(help="How many of the data's first pairs make the batch.", min=1)] = 4,
 ) -> None:
     """Compare right padding, left padding and packing with each sequence scored alone, on your model and device."""
+    from prefpad.core.groups import groups_of, samples_of
     from prefpad.data.counts import RowCounts
     from prefpad.encode.encoder import Encoder
     from prefpad.encode.source import encode_source
     from prefpad.engine.check.layout import in_training
     from prefpad.engine.heads import RewardHead, TokenHead
-    from prefpad.engine.inference import SavedModelScorer
     from prefpad.engine.memory.plan import Limits
     from prefpad.engine.scorer import Layout
-    from prefpad.methods.pairs import pair_sequences
+    from prefpad.training.saved import SavedModelScorer
 
     data = None if source is None else reading.open_unprepared(source)
     asked = RewardHead() if task == "reward" else TokenHead()
@@ -49,7 +49,9 @@ def verify(
     if data is not None:
         encoder = Encoder(tokenizer, settings, images)
         first = [item.fitted for item in islice(encode_source(data, encoder, RowCounts()), pairs)]
-        sequences = judge.readable(pair_sequences(first, encoder.frame.start if head.generates else None, images))
+        sequences = samples_of(
+            judge.readable(groups_of(first, encoder.frame.start if head.generates else None, images))
+        )
         if any(pair.images for pair in first) and (reason := judge.take_images()):
             print(printable(f"Training on images will take TRL's own path, padded, because {reason}."))
             print("What follows is for text alone, and is checked on random tokens.")

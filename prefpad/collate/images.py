@@ -53,6 +53,9 @@ class BatchImages:
 
         return cls([list(map(shown, row)) for row in _by_row(examples)], encoder.token_id, encoder.type_keys)
 
+    def of_row(self, row: int) -> "BatchImages":
+        return BatchImages([self.rows[row]], self.token_id, self.type_keys)
+
     def model_inputs(self, input_ids: Tensor) -> dict[str, Tensor]:
         """The same images as the model's own `forward` takes them."""
         found = joined([image.inputs for row in self.rows for image in row], input_ids.device)

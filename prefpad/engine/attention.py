@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefpad.collate.pad import round_up
+from prefpad.core.tree import Tree
 from prefpad.engine.flash import WIDEST_HEAD, Segments, Varlen
-from prefpad.engine.gather import gather_rows
-from prefpad.engine.passes import upload
-from prefpad.packing.tree import Tree
+from prefpad.engine.passes import gather_rows, upload
 
 _BLOCK = 512  # queries in one masked call, which bounds the mask and lets a window skip old keys
 _CPU_BLOCK = 128  # the same for matrix products on a CPU, whose scores should stay in cache

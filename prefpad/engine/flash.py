@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from prefpad.packing.partition import Size
+from prefpad.core.tree import Size
 
 WIDEST_HEAD = 256
 _QUERY_TILE = 128

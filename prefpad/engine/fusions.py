@@ -6,11 +6,12 @@ that a checkpointed layer is recomputed in the same way.
 """
 
 import inspect
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from operator import add
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,17 +20,85 @@ from torch.autograd.function import once_differentiable
 
 from prefpad import compat
 from prefpad.compat import Forward, with_forwards
-from prefpad.engine import lora
-from prefpad.engine.liger import LayerKernels
+from prefpad.engine import liger, lora
+from prefpad.engine.liger import Operation
 
 _ROPE = "apply_rotary_pos_emb"
 _GATES = {"SiLU": "SwiGLU", "SiLUActivation": "SwiGLU", "GELUTanh": "GeGLU"}  # kernels, by the activation's class
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 
 
+class KernelCase(NamedTuple):
+    """All that decides whether a kernel is right: what it replaces, and its inputs apart from their number of tokens.
+
+    `kind` is the model's RoPE function, or the class of its activation.
+    """
+
+    name: str
+    kind: object
+    sizes: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    device: torch.device
+
+
+class KernelCall(NamedTuple):
+    """A call that the model made. The kernels that may serve it give a gradient for the first two `inputs`."""
+
+    plain: Operation
+    inputs: tuple[Tensor, ...]
+    candidates: list[Operation]
+
+
+class LayerKernels:
+    """A kernel stands in only for a case on which the self-check has compared it with the model's own code."""
+
+    def __init__(self) -> None:
+        self.trusted: dict[KernelCase, Operation] = {}
+        self._seen: dict[KernelCase, KernelCall] | None = None
+
+    @contextmanager
+    def observed(self) -> Iterator[dict[KernelCase, KernelCall]]:
+        """Forgets the trusted kernels, and yields the first call of each case that the model makes inside the block."""
+        self.trusted = {}
+        self._seen = {}
+        try:
+            yield self._seen
+        finally:
+            self._seen = None
+
+    def rope(self, plain: Operation, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands for `apply_rotary_pos_emb(q, k, cos, sin)` on one row."""
+        if kwargs or [getattr(given, "ndim", None) for given in args] != [4, 4, 3, 3]:
+            return plain(*args, **kwargs)
+        q, k, cos, sin = args
+        if len(cos) != 1 or cos.requires_grad or sin.requires_grad or not q.shape[2] == k.shape[2] == cos.shape[1]:
+            return plain(*args)
+        width = cos.shape[2]  # most families repeat the table of angles, and some do not
+        candidates: list[Operation] = [partial(liger.rope, size) for size in (width, 2 * width) if size <= q.shape[3]]
+        return self._run("RoPE", plain, (*q.shape[1::2], *k.shape[1::2], width), KernelCall(plain, args, candidates))
+
+    def gated(self, activation: Operation, name: str, gate: Tensor, up: Tensor) -> Tensor:
+        """`activation(gate) * up`. The kernel's backward pass overwrites both, so nothing else may keep them."""
+        if compat.has_no_values(gate):  # so that a plan counts the memory that a card would use
+            return liger.Gated.apply(lambda a, b: (a, b, torch.empty_like(a)), lambda a, b, grad: (a, b), gate, up)
+        call = KernelCall(lambda a, b: activation(a) * b, (gate, up), [partial(liger.gated, name)])
+        return self._run(name, type(activation), (gate.shape[-1], up.shape[-1]), call)
+
+    def _run(self, name: str, kind: object, sizes: tuple[int, ...], call: KernelCall) -> Any:
+        first = call.inputs[0]
+        if first.is_cuda and all(type(tensor) is Tensor for tensor in call.inputs) and first.numel():
+            case = KernelCase(name, kind, sizes, tuple(tensor.dtype for tensor in call.inputs), first.device)
+            if case in self.trusted:
+                return self.trusted[case](*call.inputs)
+            if self._seen is not None and case not in self._seen:
+                self._seen[case] = call._replace(inputs=tuple(tensor.detach() for tensor in call.inputs))
+        return call.plain(*call.inputs)
+
+
 class Fusions:
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.kernels = model, LayerKernels()
+        self.model = model
+        self.kernels = LayerKernels()
 
     def applied(self, wanted: bool = True) -> AbstractContextManager[None]:
         return with_forwards(self._methods if wanted else {})

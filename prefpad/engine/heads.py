@@ -2,11 +2,11 @@
 
 Both heads have the same methods. `indices` runs on the host, and its first array lists the slots whose hidden states
 are needed. The scores then come from those states (`read`), from the model's own logits (`from_logits`), or from an
-encoder-decoder model (`through_decoder`). The self-check compares the `flat` scores with those that plain transformers
+encoder-decoder model (`through_decoder`). The self-check compares the scores with those that plain transformers
 gives each sequence `alone`, and judges their difference against the scores' `spread`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -21,12 +21,12 @@ from torch.overrides import TorchFunctionMode
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
+from prefpad.collate.images import IMAGES
 from prefpad.compat import Forward
-from prefpad.engine.gather import gather_rows
+from prefpad.core.groups import Sample
 from prefpad.engine.logprobs import Kernel, LogitMap, TokenScores, chunked_head, scores_from_logits
-from prefpad.engine.passes import Scores, upload
+from prefpad.engine.passes import Padding, Scores, gather_rows, upload
 from prefpad.notices import warn
-from prefpad.packing.sequences import Padding, Sequences, TokenSequence
 
 _LIBRARIES = ("torch.", "deepspeed.", "accelerate.", "trl.", "prefpad.")
 _warn_once = cache(warn)
@@ -45,17 +45,20 @@ class TokenHead:
     generates: ClassVar[bool] = True  # whether the model is a language model
     what: ClassVar[str] = "per-token log-probs"
 
-    def indices(self, config: PretrainedConfig, sequences: Sequences, slots: list[np.ndarray]) -> list[np.ndarray]:
-        """Replies that start alike, or that several examples share, have their common tokens scored once."""
-        located = list(zip(sequences.rows, slots, strict=True))
-        own, before = (np.concatenate([path[row.targets - back] for row, path in located]) for back in (0, 1))
-        ids = np.concatenate([row.ids[row.targets] for row in sequences.rows])
-        _, first, repeat = np.unique(own, return_index=True, return_inverse=True)
-        return [before[first], ids[first], repeat, _places(sequences)]
+    def sizes(self, samples: Sequence[Sample]) -> np.ndarray:
+        """The number of each sample's scores."""
+        return np.array([len(sample.targets) for sample in samples])
 
-    def read(
-        self, model: PreTrainedModel, hidden: Tensor, indices: list[Tensor], sequences: Sequences, statistics: bool
-    ) -> Scores:
+    def indices(self, config: PretrainedConfig, samples: Sequence[Sample], slots: list[np.ndarray]) -> list[np.ndarray]:
+        """Replies that start alike, or that several groups share, have their common tokens scored once."""
+        located = list(zip(samples, slots, strict=True))
+        own = np.concatenate([path[sample.targets] for sample, path in located])
+        before = np.concatenate([path[sample.targets - 1] for sample, path in located])
+        ids = np.concatenate([sample.ids[sample.targets] for sample in samples])
+        _, first, repeat = np.unique(own, return_index=True, return_inverse=True)
+        return [before[first], ids[first], repeat]
+
+    def read(self, model: PreTrainedModel, hidden: Tensor, indices: list[Tensor], statistics: bool) -> Scores:
         head = model.get_output_embeddings()
         logit_map = LogitMap.of(model.config.get_text_config(), getattr(head, "unpadded_rows", None))
 
@@ -68,18 +71,17 @@ class TokenHead:
         with nullcontext() if hooked else instead:
             output = head(hidden)
         if instead.scores is None:  # a hooked or quantized head has given whole logits
-            return _placed(scores_from_logits(logit_map(output), indices[1].to(output.device)), indices, sequences)
-        return _placed(instead.scores._replace(log_probs=output[:, 0]), indices, sequences)
+            return _repeated(scores_from_logits(logit_map(output), indices[1].to(output.device)), indices)
+        return _repeated(instead.scores._replace(log_probs=output[:, 0]), indices)
 
-    def from_logits(self, logits: Tensor, indices: list[Tensor], sequences: Sequences) -> Scores:
+    def from_logits(self, logits: Tensor, indices: list[Tensor]) -> Scores:
         wanted, ids = (index.to(logits.device) for index in indices[:2])
-        return _placed(scores_from_logits(logits.flatten(0, 1).index_select(0, wanted), ids), indices, sequences)
+        return _repeated(scores_from_logits(logits.flatten(0, 1).index_select(0, wanted), ids), indices)
 
     def through_decoder(
-        self, model: PreTrainedModel, forward: Forward, sequences: Sequences, pad: Padding, device: torch.device
+        self, model: PreTrainedModel, forward: Forward, rows: Sequence[Sample], pad: Padding, device: torch.device
     ) -> Scores:
         """A row's unscored start is the encoder's input, which is encoded once however many replies it has."""
-        rows = sequences.rows
         starts = [int(row.targets.min(initial=len(row.ids))) for row in rows]
         prompts = {row.ids[:start].tobytes(): row.ids[:start] for row, start in zip(rows, starts, strict=True)}
         numbers = {key: number for number, key in enumerate(prompts)}
@@ -89,9 +91,7 @@ class TokenHead:
         wanted = np.concatenate([n * labels.shape[1] + row.targets - starts[n] for n, row in enumerate(rows)])
         ids = np.concatenate([row.ids[row.targets] for row in rows])
         arrays = (*pad(list(prompts.values())), which, labels)
-        prompt_ids, mask, prompt_of, targets, *indices = upload(
-            device, *arrays, wanted, ids, np.arange(len(ids)), _places(sequences)
-        )
+        prompt_ids, mask, prompt_of, targets, *indices = upload(device, *arrays, wanted, ids, np.arange(len(ids)))
         encoded = model.get_encoder()(input_ids=prompt_ids, attention_mask=mask).last_hidden_state
         output = forward(
             encoder_outputs=BaseModelOutput(last_hidden_state=gather_rows(encoded, prompt_of)),
@@ -99,9 +99,9 @@ class TokenHead:
             labels=targets,
             use_cache=False,
         )
-        return self.from_logits(output.logits, indices, sequences)
+        return self.from_logits(output.logits, indices)
 
-    def alone(self, model: nn.Module, row: TokenSequence, device: torch.device) -> Alone:
+    def alone(self, model: nn.Module, row: Sample, device: torch.device) -> Alone:
         ids, where = torch.from_numpy(row.model_ids)[None].to(device), torch.from_numpy(row.targets)
         if model.config.is_encoder_decoder:  # type: ignore[union-attr]
             prompt, reply = ids[:, : where[0]], ids[:, where[0] :].contiguous()
@@ -110,9 +110,6 @@ class TokenHead:
             whole = _called_alone(model, row, device)
             logits, size = whole[-ids.shape[1] :][where - 1], whole[-1].amax().abs().item()
         return Alone(logits.float().log_softmax(-1).gather(1, ids[0, where, None].to(logits.device))[:, 0], size)
-
-    def flat(self, values: Tensor, sequences: Sequences) -> Tensor:
-        return values.flatten()[torch.from_numpy(_places(sequences)).to(values.device)]
 
     def spread(self, scores: Tensor) -> float:
         return scores.std().item()
@@ -127,35 +124,33 @@ class RewardHead:
     generates: ClassVar[bool] = False
     what: ClassVar[str] = "rewards"
 
-    def indices(self, config: PretrainedConfig, sequences: Sequences, slots: list[np.ndarray]) -> list[np.ndarray]:
+    def sizes(self, samples: Sequence[Sample]) -> np.ndarray:
+        return np.ones(len(samples), dtype=np.int64)
+
+    def indices(self, config: PretrainedConfig, samples: Sequence[Sample], slots: list[np.ndarray]) -> list[np.ndarray]:
         """The token that transformers reads: the last that is not the model's pad token."""
-        ends = [np.flatnonzero(row.ids != config.pad_token_id).max(initial=0) for row in sequences.rows]
+        ends = [np.flatnonzero(row.ids != config.pad_token_id).max(initial=0) for row in samples]
         return [np.array([path[end] for path, end in zip(slots, ends, strict=True)])]
 
-    def read(
-        self, model: PreTrainedModel, hidden: Tensor, indices: list[Tensor], sequences: Sequences, statistics: bool
-    ) -> Scores:
-        return Scores(self._reward(model.score(hidden)).to(indices[0].device))
+    def read(self, model: PreTrainedModel, hidden: Tensor, indices: list[Tensor], statistics: bool) -> Scores:
+        return Scores(self._reward(model.score(hidden))[:, 0].to(indices[0].device))
 
-    def from_logits(self, logits: Tensor, indices: list[Tensor], sequences: Sequences) -> Scores:
-        return Scores(self._reward(logits).to(indices[0].device))
+    def from_logits(self, logits: Tensor, indices: list[Tensor]) -> Scores:
+        return Scores(self._reward(logits)[:, 0].to(indices[0].device))
 
     def through_decoder(
-        self, model: PreTrainedModel, forward: Forward, sequences: Sequences, pad: Padding, device: torch.device
+        self, model: PreTrainedModel, forward: Forward, rows: Sequence[Sample], pad: Padding, device: torch.device
     ) -> Scores:
         """T5 and BART pool at the last EOS, and refuse a batch whose rows hold different numbers of them."""
-        counts = np.array([(row.ids == model.config.eos_token_id).sum() for row in sequences.rows])
+        counts = np.array([(row.ids == model.config.eos_token_id).sum() for row in rows])
         groups = [np.flatnonzero(counts == count) for count in np.unique(counts)]
-        padded = pad([row.ids for row in sequences.rows])
+        padded = pad([row.ids for row in rows])
         ids, mask, order, *members = upload(device, *padded, np.concatenate(groups).argsort(), *groups)
-        parts = [forward(ids[rows], mask[rows], use_cache=False).logits for rows in members]
-        return Scores(self._reward(torch.cat(parts)).to(order.device)[order])
+        parts = [forward(ids[each], mask[each], use_cache=False).logits for each in members]
+        return Scores(self._reward(torch.cat(parts)).to(order.device)[order, 0])
 
-    def alone(self, model: nn.Module, row: TokenSequence, device: torch.device) -> Alone:
+    def alone(self, model: nn.Module, row: Sample, device: torch.device) -> Alone:
         return Alone(self._reward(_called_alone(model, row, device)).float())
-
-    def flat(self, values: Tensor, sequences: Sequences) -> Tensor:
-        return values[:, 0]
 
     def spread(self, scores: Tensor) -> float:
         return scores.square().mean().sqrt().item()
@@ -195,22 +190,13 @@ def has_users_hook(head: nn.Module) -> bool:
     return any(not (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES) for hook in hooks)
 
 
-def _called_alone(model: nn.Module, row: TokenSequence, device: torch.device) -> Tensor:
+def _called_alone(model: nn.Module, row: Sample, device: torch.device) -> Tensor:
     ids = torch.from_numpy(row.model_ids)[None].to(device)
-    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **row.image_inputs).logits[0]
+    images = {} if row.images is None else {IMAGES: row.images}
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **images).logits[0]
 
 
-def _places(sequences: Sequences) -> np.ndarray:
-    """Where each scored token belongs in the flattened `[sequences, width - 1]` scores."""
-    return np.concatenate([number * (sequences.width - 1) + row.columns for number, row in enumerate(sequences.rows)])
-
-
-def _placed(scores: TokenScores, indices: list[Tensor], sequences: Sequences) -> Scores:
-    *_, repeat, places = indices
-    shape = (len(sequences.rows), sequences.width - 1)
-
-    def place(column: Tensor) -> Tensor:
-        column = column.to(places.device).index_select(0, repeat)
-        return column.new_zeros(shape[0] * shape[1]).index_copy(0, places, column).view(shape)
-
-    return Scores._make([*scores, None]).each(place)
+def _repeated(scores: TokenScores, indices: list[Tensor]) -> Scores:
+    """A distinct token's scores, once for each sample that holds it."""
+    repeat = indices[2]
+    return Scores._make([*scores, None]).each(lambda field: field.to(repeat.device).index_select(0, repeat))

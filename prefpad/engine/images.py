@@ -9,23 +9,23 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from prefpad.collate.images import BatchImage
+from prefpad.core.groups import Sample
 from prefpad.engine.attention import BothWays
 from prefpad.engine.passes import upload
 from prefpad.engine.tower import Features, Tower, both_ways
-from prefpad.packing.sequences import TokenSequence
 
 
 @dataclass(frozen=True)
 class PlacedImages:
     """`images` are in the order of their slots. In a tree, an image stands once for all rows that share it."""
 
-    rows: Sequence[TokenSequence]
+    rows: Sequence[Sample]
     slots: Sequence[np.ndarray]  # of each row's tokens
     images: list[BatchImage]
     packed: bool
 
     @classmethod
-    def of(cls, rows: Sequence[TokenSequence], slots: Sequence[np.ndarray], *, packed: bool) -> "PlacedImages | None":
+    def of(cls, rows: Sequence[Sample], slots: Sequence[np.ndarray], *, packed: bool) -> "PlacedImages | None":
         by_slot: dict[int, BatchImage] = {}
         for row, path in zip(rows, slots, strict=True):
             if row.images is not None:

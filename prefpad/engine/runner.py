@@ -1,7 +1,7 @@
 """A model that is ready to score any number of sequences: checked, measured, and run in passes that fit."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedTokenizerBase
 
 from prefpad import compat, ranks
+from prefpad.core.groups import Sample
+from prefpad.core.tree import Size, Slots
 from prefpad.engine.check.layout import SelfCheck, Verdict
 from prefpad.engine.check.probes import Probes
 from prefpad.engine.check.support import unfamiliar_adapter
@@ -27,8 +29,6 @@ from prefpad.engine.passes import Pass, Scores
 from prefpad.engine.scorer import CallArguments, Layout, Scorer
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
-from prefpad.packing.partition import Size, Slots
-from prefpad.packing.sequences import Sequences
 
 T = TypeVar("T")
 
@@ -52,8 +52,8 @@ class Runner:
         self._compiled: dict[nn.Module, compat.Forward] = {}
         self._always_recomputed = np.zeros(len(scorer.layers), dtype=bool)
         self._has_host = False  # whether the device's memory is another than the host's
-        # The latest pass's sequences and its number of kept layers. That pass is to blame when memory runs out.
-        self.latest_pass: tuple[Sequences, int] | None = None
+        # The latest pass and its number of kept layers. That pass is to blame when memory runs out.
+        self.latest_pass: tuple[Pass, int] | None = None
 
     @property
     def packed(self) -> bool:
@@ -67,8 +67,8 @@ class Runner:
     def _always_offloads(self) -> bool:
         return self.limits.offload and self._has_host
 
-    def self_check(self, sequences: Sequences | None = None) -> SelfCheck:
-        return SelfCheck(self.scorer, sequences or Probes(self.scorer, self.tokenizer).branching())
+    def self_check(self, samples: Sequence[Sample] = ()) -> SelfCheck:
+        return SelfCheck(self.scorer, samples or Probes(self.scorer, self.tokenizer).branching())
 
     def prepare(self, against_packing: str | None = None, examples: list[list[np.ndarray]] | None = None) -> Verdict:
         """Choose the layout and measure it. Every rank calls this before any of the methods below.
@@ -123,10 +123,10 @@ class Runner:
             self.inference_plan = make_plan(self.footprint, self.limits, Machine.of(self.scorer.device))
         return self.inference_plan
 
-    def plan_for_one_graph(self, sequences: Sequences) -> Plan:
+    def plan_for_one_graph(self, samples: Sequence[Sample]) -> Plan:
         """Running every pass twice is slower than recomputing layers, so a batch is divided only if it must be."""
         plan, asked = self.training_plan, self.limits.max_batch_tokens
-        least = self.estimate(self.slots.size(sequences.rows), Saving())
+        least = self.estimate(self.slots.size(samples), Saving())
         if plan is not None and (plan.hit_oom or least > plan.room):
             return plan
         return Plan(split=asked if isinstance(asked, int) else None)
@@ -141,15 +141,15 @@ class Runner:
         recompute: bool = False,
     ) -> Scores:
         """One pass. It saves as much memory as the plan needs, and with `recompute` is checkpointed as a whole."""
-        size = self.slots.size(work.sequences.rows)
+        size = self.slots.size(work.samples)
         if torch.is_grad_enabled():
             saving = self._agreed(self.saving(size))
-            self.latest_pass = work.sequences, saving.kept
+            self.latest_pass = work, saving.kept
             self.tokens_trained += size.tokens
             self.largest_estimate = max(self.largest_estimate, self.estimate(size, saving))
             self._tell(size, saving)
         else:
-            saving = Saving(tiled=len(work.sequences.examples) == 1 and self._too_long_for_inference(size))
+            saving = Saving(tiled=len(work.groups) == 1 and self._too_long_for_inference(size))
         if given is None:
             run = partial(self.scorer.run, work, through=through, saving=saving, statistics=statistics)
         else:
@@ -193,7 +193,7 @@ class Runner:
         if not self._always_offloads and self.estimate(size, Saving()) <= plan.limit:
             counts = range(1, sum(layer.gradient_checkpointing for layer in self.scorer.layers) + 1)
             return Saving(bisect_right(counts, plan.room, key=lambda kept: self.estimate(size, Saving(kept))))
-        ways = self._ways_to_go_on(size)
+        ways = self._memory_saving_options(size)
         for group in ([way for way in ways if way.tiled == tiled] for tiled in (False, True)):
             if (first := bisect_left(group, True, key=lambda way: self.estimate(size, way) <= plan.limit)) < len(group):
                 return group[first]
@@ -203,7 +203,7 @@ class Runner:
         """Recomputing a sharded layer may gather its weights again, so all ranks recompute the same ones."""
         return saving._replace(kept=int(ranks.gather(saving.kept).min())) if self.sharded else saving
 
-    def _ways_to_go_on(self, size: Size) -> list[Saving]:
+    def _memory_saving_options(self, size: Size) -> list[Saving]:
         """With every layer recomputed, fastest first. Copies to the host overlap with the work; tiles add to it."""
         if not self.recomputed(Saving()).any():
             return [Saving()]
@@ -232,16 +232,17 @@ class Runner:
         plan = self.training_plan if training else self.inference_plan
         if self.latest_pass is None or plan is None:
             return False
-        sequences, kept = self.latest_pass
-        size, alone = self.slots.size(sequences.rows), len(sequences.examples) == 1
+        work, kept = self.latest_pass
+        size = self.slots.size(work.samples)
+        alone = len(work.groups) == 1 and len(work.samples) <= 2  # a larger group can be cut
         saving = self.saving(size)._replace(kept=kept) if training else Saving()
         estimate = self.estimate(size, saving) if training else self.footprint.peak(size, None)
         smaller = plan.halved(size.tokens, estimate)
         change = f"up to {smaller.split}{', and less memory for activations' if kept else ''}"
         if not kept and (alone or (not divisible and plan.hit_oom and size.tokens > (plan.split or 0))):
-            if saving == self._ways_to_go_on(size)[-1] if training else estimate > plan.limit:
+            if saving == self._memory_saving_options(size)[-1] if training else estimate > plan.limit:
                 if alone:
-                    raise self._too_long(sequences, saving, training) from None
+                    raise self._too_long(work, saving, training) from None
                 return False
             smaller, change = replace(smaller, limit=min(plan.limit, estimate / 2)), "less memory for activations"
         if training:
@@ -251,9 +252,9 @@ class Runner:
         warn(f"Out of memory at {size.tokens} tokens in a pass. Trying again with {change}.")
         return True
 
-    def _too_long(self, sequences: Sequences, saving: Saving, training: bool) -> PrefPadError:
+    def _too_long(self, work: Pass, saving: Saving, training: bool) -> PrefPadError:
         """The advice names only what the run does not do yet."""
-        (example,) = sequences.examples
+        (group,) = work.groups
         model, layers = self.scorer.base, len(self.scorer.layers)
         quantized = getattr(model, "is_quantized", False)
         unused = {
@@ -264,8 +265,8 @@ class Runner:
         }
         means = " or ".join(name for name, would_help in unused.items() if would_help)
         message = (
-            f"{example.origin}: out of memory on this one {example.noun} of {Slots(packed=True).count(sequences.rows)} "
-            f"tokens, whose longest sequence has {max(len(row.ids) for row in sequences.rows)}. Lower `max_length`, or "
+            f"{group.origin}: out of memory on this one {group.noun} of {Slots(packed=True).count(work.samples)} "
+            f"tokens, whose longest sequence has {max(len(row.ids) for row in work.samples)}. Lower `max_length`, or "
             f"{f'free memory with {means}' if means else 'use a device with more memory'}."
         )
         if training and saving.tiled and self._has_host and saving.offloaded < layers:

@@ -1,4 +1,4 @@
-"""One pass through a model, in the layout that the self-check has chosen.
+"""One pass through a model, in the layout that the self-check has picked.
 
 A pass enters through the model's outermost wrapper, so that PEFT, DDP and FSDP do their work, and carries a request
 that the transformers model's own `forward` then hands over to. The model has no other trace of prefpad, and a copy of
@@ -26,18 +26,16 @@ from prefpad.encode.settings import position_limit
 from prefpad.engine import route, structure
 from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.fusions import Fusions
-from prefpad.engine.gather import gather_rows
 from prefpad.engine.heads import Head
 from prefpad.engine.images import PlacedImages
 from prefpad.engine.memory import tiles
 from prefpad.engine.memory.offload import HostMemory, Offload
 from prefpad.engine.memory.plan import Saving
-from prefpad.engine.passes import Pass, Scores, upload
+from prefpad.engine.passes import Padding, Pass, Scores, gather_rows, pad_right, upload
 from prefpad.engine.tower import Tower
 from prefpad.engine.unfold import Paths, on_distinct_tokens, on_paths
 from prefpad.models.precision import forbid_cudnn_attention
 from prefpad.models.weights import base_model, is_adapted
-from prefpad.packing.sequences import Padding, pad_right
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -95,10 +93,14 @@ class Scorer:
         self.adapted = adapted = is_adapted(model)
         self.base: PreTrainedModel = base_model(model)
         self.config = self.base.config.get_text_config()
-        self.head, self.pad_id, self.autocast = head, pad_id, autocast
+        self.head = head
+        self.pad_id = pad_id
+        self.autocast = autocast
         self.device: torch.device = device or self.base.device
-        self.layout, self.kernels = Layout.NATIVE, Kernels()
-        self.fusions, self.host = Fusions(self.base), HostMemory()
+        self.layout = Layout.NATIVE
+        self.kernels = Kernels()
+        self.fusions = Fusions(self.base)
+        self.host = HostMemory()
         self.last_route: route.Route | None = None
         self.tower: Tower | None = None  # set where sequences may have images
         self.virtual_tokens: bool = adapted and self.model.active_peft_config.is_prompt_learning
@@ -134,7 +136,7 @@ class Scorer:
         request = functools.partial(self.run_inside, work, saving=saving, statistics=statistics)
         inputs: CallArguments = {_REQUEST: request}
         if self.adapted and self.layout is not Layout.PACKED:  # PEFT reads them for prompt tuning and activated LoRA
-            padded = self._padding(work)([row.model_ids for row in work.sequences.rows])
+            padded = self._padding(work)([row.model_ids for row in work.samples])
             inputs |= zip(("input_ids", "attention_mask"), upload(self.device, *padded), strict=True)
         return (self.model if through is None else through)(**inputs)
 
@@ -148,18 +150,18 @@ class Scorer:
         with self.autocast(), taken.taken():
             if staged is None:
                 pad = self._padding(work)
-                return self.head.through_decoder(self.base, self.own_forward, work.sequences, pad, self.device)
+                return self.head.through_decoder(self.base, self.own_forward, work.samples, pad, self.device)
             inputs: CallArguments = {**staged.inputs, **shown, "use_cache": False}
             if staged.routed:
                 inputs["output_router_logits"] = True
             if self.layout is Layout.NATIVE:
                 output = self.own_forward(**inputs)
-                scores = self.head.from_logits(output.logits, staged.indices, work.sequences)
+                scores = self.head.from_logits(output.logits, staged.indices)
             else:
                 output = self.backbone(**inputs, **({} if staged.attention is None else {route.ROUTE_KEY: taken}))
                 states = output.last_hidden_state.flatten(0, 1)
                 hidden = gather_rows(states, staged.indices[0])
-                scores = self.head.read(self.base, hidden, staged.indices, work.sequences, statistics)
+                scores = self.head.read(self.base, hidden, staged.indices, statistics)
             scores = scores if zero is None else scores._replace(values=scores.values + zero.to(scores.values))
             return scores._replace(aux_loss=self._aux_losses(output, staged, saving.tiled)) if staged.routed else scores
 
@@ -182,7 +184,7 @@ class Scorer:
         key = (self.layout, self.kernels, self.device, self.pad_id, self.head.generates, bool(self.mixers), lockstep)
         if isinstance(staged := work.staged.get(key), Staged) and not self.virtual_tokens:
             return staged
-        rows, ready, gathers, unfolding = [row.model_ids for row in work.sequences.rows], {}, [], []
+        rows, ready, gathers, unfolding = [row.model_ids for row in work.samples], {}, [], []
         if self.layout is Layout.PACKED:
             ids, slots, gathers = work.tree.input_ids[None], work.tree.paths, TreeAttention.arrays(work.tree)
             ids = ids if self.tower is None else np.where(ids < 0, self.tower.encoder.token_id, ids)
@@ -203,7 +205,7 @@ class Scorer:
                 unfolding = Paths.in_rows(work.tree, width)
         groups = (
             list(arrays.values()),
-            self.head.indices(self.config, work.sequences, slots),
+            self.head.indices(self.config, work.samples, slots),
             work.routed_slots(slots),
             unfolding,
         )
@@ -211,7 +213,7 @@ class Scorer:
         inputs, indices, routed, paths = ([next(sent) for _ in group] for group in groups)
         attention = TreeAttention(work.tree, self.device, self.kernels, list(sent)) if gathers else None
         named = {**dict(zip(arrays, inputs, strict=True)), **ready}
-        images = PlacedImages.of(work.sequences.rows, slots, packed=attention is not None)
+        images = None if self.tower is None else PlacedImages.of(work.samples, slots, packed=attention is not None)
         if images is not None and attention is not None:
             attention.both_ways = images.runs(self.base.config, self.device)
         work.staged[key] = staged = Staged(named, indices, routed, attention, Paths(paths) if paths else None, images)

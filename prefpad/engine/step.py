@@ -1,146 +1,200 @@
 """The one loop that scores micro-batches: for training, evaluation, a reference, and calls from other people's code.
 
 Small micro-batches share a pass, and a large one is divided among several. Either way, the caller gets each
-micro-batch's scores whole and in its own shape. Rows that a later pass will score are zero until then.
+micro-batch's scores whole. Those that a later pass will compute are zero until then.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from prefpad import ranks
+from prefpad.core.groups import Group, samples_of
+from prefpad.core.tree import merge_neighbours
 from prefpad.engine.memory.plan import Plan
-from prefpad.engine.passes import Pass, Scores, upload
+from prefpad.engine.passes import Pass, RandomState, Scores, upload
 from prefpad.engine.reference import Reference
 from prefpad.engine.runner import Runner
 from prefpad.engine.scorer import CallArguments
-from prefpad.packing.partition import merge_neighbours
-from prefpad.packing.sequences import Sequences
+
+T = TypeVar("T")
+MicroBatches = Sequence[Sequence[Group]]
+RunPass = Callable[[Pass], Scores]
 
 
 @dataclass(frozen=True, eq=False)
-class PassSlice:
-    """What a pass holds of one micro-batch: all of it, from the pass's row `start` on, or only its own `rows`."""
+class PlannedPass:
+    """A pass holds some micro-batches whole, or a part of one that is `divided`."""
 
-    batch: int
-    start: int = 0
-    rows: list[int] | None = None
-    last: bool = True  # whether the micro-batch is complete after this pass
-    counts: bool = True  # False where a rank repeats examples only to make as many passes as the others
-
-    def fill(self, scores: Scores, index: int, batch: Sequences, before: Scores | None) -> Scores:
-        """The micro-batch's scores so far. This is slice number `index` of the pass that gave `scores`."""
-        if self.rows is None:
-            own = scores.each(lambda field: field[self.start : self.start + len(batch.rows), : max(batch.width - 1, 1)])
-            return own if scores.aux_loss is None else own._replace(aux_loss=scores.aux_loss[index : index + 1])
-        (rows,) = upload(scores.values.device, np.array(self.rows))
-        before = before or scores.each(lambda part: part.new_zeros(len(batch.rows), part.shape[1]))
-        return before.each(lambda old, part: old.index_copy(0, rows, part), scores)
-
-
-class PlannedPass(NamedTuple):
     work: Pass
-    slices: list[PassSlice]
+    batches: list[int]
+    divided: bool = False
+    last: bool = True  # whether its micro-batches are complete after it
+    counts: bool = True  # False where a rank repeats a part, only to make as many passes as the others
 
 
 class Step:
-    """Some micro-batches, and the passes that a plan makes of them."""
+    """Some micro-batches, and the passes that a plan makes of them. Those `ahead` come first, and have no gradient."""
 
     def __init__(
         self,
         runner: Runner,
-        batches: Sequence[Sequences],
+        batches: MicroBatches,
         plan: Plan,
         *,
-        merge: bool,
         divide: bool = True,
         routers: bool = False,
-        in_step: bool = True,
+        training: bool = True,
+        same_passes_on_all_ranks: bool = True,
+        constants_first: bool = False,
+        rescore_groups: bool = False,
+        rescore_batches: bool = False,
     ) -> None:
-        """With `in_step`, all ranks make the same number of passes, so that their collective calls line up."""
-        self.runner, self.batches, self.passes = runner, batches, list[PlannedPass]()
-        slots, budget = runner.slots, plan.split if divide else None
-        parts = [slots.split(batch, budget) for batch in batches]
-        mine = np.array([[slots.count(batch.rows) for batch in batches], list(map(len, parts))])
-        tokens, counts = (ranks.gather(mine) if in_step else mine[None]).transpose(1, 0, 2)
-        room = min(plan.merge or tokens.max(), plan.split or tokens.max() * len(batches)) if merge else 0
-        for numbers in merge_neighbours(tokens, room):
-            members, needed = [batches[number] for number in numbers], int(counts[:, numbers].max())
-            if needed == 1:
-                sizes = [len(batch.rows) for batch in members]
-                slices = [PassSlice(number, sum(sizes[:index])) for index, number in enumerate(numbers)]
-                self.passes.append(
-                    PlannedPass(Pass(Sequences.joined(members), slots.multiple, sizes * routers), slices)
-                )
-                continue
-            (number,), (batch,) = numbers, members
-            own = parts[number] if len(parts[number]) == needed else slots.split(batch, budget, needed)
-            repeats = needed - len(own)
-            for index, part in enumerate([own[0]] * repeats + own):
-                held = PassSlice(number, 0, batch.rows_of(part), last=index == needed - 1, counts=index >= repeats)
-                self.passes.append(PlannedPass(Pass(batch.take(part), slots.multiple), [held]))
+        """With `constants_first`, the samples that need no gradient are scored ahead.
 
-    def walk(self, run: Callable[[Pass], Scores], *, one_graph: bool = False) -> Iterator[dict[PassSlice, Scores]]:
+        So are all parts of a micro-batch that is divided, with `rescore_batches`, or of one whose groups are, with
+        `rescore_groups`. Each part then meets the true scores of the others when its gradient is taken.
+        """
+        self.runner = runner
+        self.plan = plan
+        self.training = training
+        self.same_passes_on_all_ranks = same_passes_on_all_ranks
+        # Scores are filed by sample, so each place gets a sample of its own.
+        self.batches = [[group.part(map(copy, group.samples)) for group in batch] for batch in batches]
+        samples = [sample for batch in self.batches for sample in samples_of(batch)]
+        sizes = runner.scorer.head.sizes(samples)
+        ends = np.cumsum(sizes)
+        self._spans = dict(zip(samples, zip(ends - sizes, ends, strict=True), strict=True))
+        self._bounds = [0, *(self._spans[batch[-1].samples[-1]][1] for batch in self.batches)]
+        self._known: Scores | None = None
+        self._draws: dict[PlannedPass, RandomState] = {}
+
+        self.ahead: list[PlannedPass] = []
+        trained = self.batches
+        if constants_first:
+            self.ahead, _ = self._plan(self._with_need(False), divide=True, routers=False)
+            trained = self._with_need(True)
+        self.passes, cut = self._plan(trained, divide=divide, routers=routers)
+        self.rescored = [
+            planned
+            for planned in self.passes
+            if planned.divided and (rescore_batches or (rescore_groups and cut[planned.batches[0]]))
+        ]
+        self.ahead += self.rescored
+
+    def score_ahead(self, run: RunPass) -> None:
+        with torch.no_grad():
+            for planned in self.ahead:
+                if planned in self.rescored:
+                    self._draws[planned] = RandomState.of(self.runner.scorer.device)
+                self._known = self._run(planned, run, self._known)
+
+    def walk(self, run: RunPass) -> Iterator[dict[int, Scores]]:
         """Runs a pass each time it is advanced, and yields the scores of the micro-batches that the pass touched.
 
-        The scores of earlier passes are constants by then, unless `one_graph` keeps them for a single backward pass.
+        The scores of earlier passes are constants by then.
         """
-        known: dict[int, Scores] = {}
-        for work, slices in self.passes:
-            self.runner.latest_pass = work.sequences, 0  # a reference's pass is sized by this runner's plan too
-            scores, found = run(work), {}
-            for index, held in enumerate(slices):
-                found[held] = whole = held.fill(scores, index, self.batches[held.batch], known.get(held.batch))
-                known[held.batch] = whole if one_graph else whole.detached()
-            yield found
+        for planned in self.passes:
+            if planned in self._draws:  # so that dropout drops what it did ahead
+                self._draws[planned].restore()
+            known = self._run(planned, run, self._known)
+            self._known = known.detached()
+            yield {number: self._of_batch(known, number, index) for index, number in enumerate(planned.batches)}
 
-    def scores(self, run: Callable[[Pass], Scores]) -> list[Scores]:
-        final = {held.batch: scores for found in self.walk(run, one_graph=True) for held, scores in found.items()}
-        return list(final.values())
+    def scores(self, run: RunPass) -> list[Scores]:
+        """All at once, and in one graph."""
+        known = None
+        found: dict[int, Scores] = {}
+        for planned in self._distinct_passes():
+            known = self._run(planned, run, known)
+            found |= {number: self._of_batch(known, number, index) for index, number in enumerate(planned.batches)}
+        return [found[number] for number in range(len(self.batches))]
 
-    def reference_scores(self, reference: Reference, *, remember: bool) -> list[Scores]:
+    def scores_by(self, reference: Reference, remember: bool) -> list[Scores]:
         """The reference runs the same passes as the policy, so equal weights give exactly equal scores."""
-        with reference.scoring([planned.work for planned in self.passes], remember=remember) as run:
+        with reference.scoring([planned.work for planned in self._distinct_passes()], remember=remember) as run:
             return self.scores(run)
 
+    def places(self, work: Pass, batch: int = 0) -> np.ndarray:
+        """Where a pass's scores stand, counted from the start of a micro-batch."""
+        return np.concatenate([np.arange(*self._spans[sample]) for sample in work.samples]) - self._bounds[batch]
 
-def score(
-    runner: Runner,
-    batches: Sequence[Sequences],
-    *,
-    given: CallArguments | None = None,
-    statistics: bool = False,
-    routers: bool = False,
-) -> list[Scores]:
-    """All scores at once. `given` holds the arguments of a call that has already come through the model's wrappers.
+    def _distinct_passes(self) -> list[PlannedPass]:
+        return list(dict.fromkeys([*self.ahead, *self.passes]))
+
+    def _run(self, planned: PlannedPass, run: RunPass, known: Scores | None) -> Scores:
+        self.runner.latest_pass = planned.work, 0  # a reference's pass is sized by this runner's plan too
+        scores = run(planned.work)
+        (places,) = upload(scores.values.device, self.places(planned.work))
+        return scores.filed(places, self._bounds[-1], known)
+
+    def _of_batch(self, known: Scores, number: int, index: int) -> Scores:
+        """`index` is the micro-batch's place in the latest pass."""
+        own = known.each(lambda field: field[self._bounds[number] : self._bounds[number + 1]])
+        return own if known.aux_loss is None else own._replace(aux_loss=known.aux_loss[index : index + 1])
+
+    def _with_need(self, gradient: bool) -> list[list[Group]]:
+        return [
+            [group.part(sample for sample in group.samples if sample.needs_gradient == gradient) for group in batch]
+            for batch in self.batches
+        ]
+
+    def _plan(self, batches: MicroBatches, *, divide: bool, routers: bool) -> tuple[list[PlannedPass], np.ndarray]:
+        """The passes, and for each micro-batch whether any rank has cut one of its groups."""
+        plan = self.plan
+        slots = self.runner.slots
+        budget = plan.split if divide else None
+        # Two replies share most of their tokens, so training gains little from dividing them.
+        pieces = [slots.pieces(batch, budget, indivisible=2 if self.training else 1) for batch in batches]
+        parts = [slots.split(batch, budget) for batch in pieces]
+        mine = [
+            [slots.count(samples_of(batch)), len(own), len(in_pieces) > len(batch)]
+            for batch, in_pieces, own in zip(batches, pieces, parts, strict=True)
+        ]
+        tokens, counts, cut = (ranks.gather(mine) if self.same_passes_on_all_ranks else np.array([mine])).T
+        room = min(plan.merge or tokens.max(), plan.split or tokens.max() * len(batches)) if self.runner.packed else 0
+        passes = []
+        for numbers in merge_neighbours(tokens.T, room):
+            needed = int(counts[numbers].max())
+            if needed == 1:
+                sizes = [len(samples_of(batches[number])) for number in numbers] if routers else []
+                groups = [group for number in numbers for group in batches[number]]
+                passes.append(PlannedPass(Pass(groups, slots.multiple, sizes), numbers))
+                continue
+            (number,) = numbers
+            own = parts[number] if len(parts[number]) == needed else slots.split(pieces[number], budget, needed)
+            repeats = needed - len(own)
+            for index, part in enumerate([own[0]] * repeats + own):
+                last = index == needed - 1
+                passes.append(PlannedPass(Pass(part, slots.multiple), numbers, True, last, counts=index >= repeats))
+        return passes, cut.any(axis=1)
+
+
+def for_inference(runner: Runner, batches: MicroBatches, use: Callable[[Step], T], *, routers: bool = False) -> T:
+    """`use` scores the step without gradients. If memory runs out, it is called again with smaller passes."""
+
+    def attempt() -> T:
+        plan = runner.plan_inference()
+        options = {"divide": not routers, "routers": routers, "same_passes_on_all_ranks": runner.sharded}
+        return use(Step(runner, batches, plan, training=False, **options))
+
+    return runner.retrying(attempt, training=False, divisible=not routers)
+
+
+def score_call(runner: Runner, groups: Sequence[Group], given: CallArguments, *, routers: bool) -> Scores:
+    """Scores a call of the model that has already come through its wrappers, with the arguments `given`.
 
     With gradients, each of several passes runs again in the backward pass, so that any loss gets its right gradient.
+    A shortage of memory then makes the whole training step start over.
     """
-
-    def use(step: Step) -> list[Scores]:
-        recompute = torch.is_grad_enabled() and len(step.passes) > 1
-        return step.scores(partial(runner.run, given=given, statistics=statistics, recompute=recompute))
-
-    return _in_passes(runner, batches, use, routers=routers)
-
-
-def score_reference(reference: Reference, batches: Sequence[Sequences], *, remember: bool) -> list[Scores]:
-    with torch.no_grad():
-        return _in_passes(reference.runner, batches, lambda step: step.reference_scores(reference, remember=remember))
-
-
-def _in_passes(
-    runner: Runner, batches: Sequence[Sequences], use: Callable[[Step], list[Scores]], *, routers: bool = False
-) -> list[Scores]:
-    """A shortage of memory is retried here only without gradients. With them, the whole training step starts over."""
-
-    def attempt() -> list[Scores]:
-        plan = runner.plan_for_one_graph(batches[0]) if torch.is_grad_enabled() else runner.plan_inference()
-        options = {"merge": runner.packed, "divide": not routers, "routers": routers, "in_step": runner.sharded}
-        return use(Step(runner, batches, plan, **options))
-
-    return attempt() if torch.is_grad_enabled() else runner.retrying(attempt, training=False, divisible=not routers)
+    run = partial(runner.run, given=given, statistics=True)
+    if not torch.is_grad_enabled():
+        return for_inference(runner, [groups], lambda step: step.scores(run), routers=routers)[0]
+    plan = runner.plan_for_one_graph(samples_of(groups))
+    step = Step(runner, [groups], plan, divide=not routers, routers=routers, same_passes_on_all_ranks=runner.sharded)
+    return step.scores(partial(run, recompute=len(step.passes) > 1))[0]

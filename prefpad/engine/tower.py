@@ -19,15 +19,15 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from prefpad import ranks
 from prefpad.collate.images import BatchImage, BatchImages, ImageInputs, joined
+from prefpad.core.groups import Sample
 from prefpad.encode.backend import text_ids
 from prefpad.encode.images import ImageEncoder
 from prefpad.engine import structure
 from prefpad.engine.memory.free import free_host_memory
-from prefpad.engine.passes import random_state
+from prefpad.engine.passes import RandomState
 from prefpad.errors import PrefPadError
 from prefpad.models.weights import reshard, weights_stamp
 from prefpad.notices import say
-from prefpad.packing.sequences import TokenSequence
 
 # What a family does with an image is spread over its `forward`, so each one here is tested against that.
 FAMILIES = frozenset(
@@ -136,9 +136,9 @@ class Tower:
         calls, zero = int(ranks.gather(len(groups)).max()) if self.sharded else len(groups), None
         with nullcontext() if trained else torch.no_grad():
             for group in groups:
-                generators = random_state(device)
+                generators = RandomState.of(device)
                 found |= zip((image.key for image in group), self._run(group, device), strict=True)
-                for image in group if self._stamp is not None and generators == random_state(device) else ():
+                for image in group if self._stamp is not None and generators == RandomState.of(device) else ():
                     self.cache.put((self._stamp, image.key), found[image.key])
             for _ in range(calls - len(groups)):
                 term = 0 * self._run([self.probes[0][1]], device)[0].states.float().sum()
@@ -152,7 +152,7 @@ class Tower:
         pooled = first[None] if self.config.model_type == "gemma3" else [first]
         return {"image": SimpleNamespace(pooler_output=pooled, deepstack_features=[[each] for each in deeper])}
 
-    def positions(self, row: TokenSequence, grids: Sequence[Tensor]) -> np.ndarray:
+    def positions(self, row: Sample, grids: Sequence[Tensor]) -> np.ndarray:
         """`[3, tokens]`: the row's positions in time, height and width, by the model's own rule."""
         if not grids:
             return np.tile(np.arange(len(row.ids)), (3, 1))

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from prefpad.compat import Forward
-from prefpad.engine.gather import gather_rows
+from prefpad.core.paths import group_by_length, lay_out
+from prefpad.core.tree import Tree
+from prefpad.engine.passes import gather_rows
 from prefpad.engine.route import with_detours
-from prefpad.packing.paths import group_by_length, lay_out
-from prefpad.packing.tree import Tree
 
 # The fixed cost of calling a mixer, counted in tokens. It is higher on a GPU, which waits for kernel launches.
 _CPU_OVERHEAD, _GPU_OVERHEAD = 48, 1024

@@ -11,19 +11,18 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PretrainedConfig
 
+from prefpad.core.groups import groups_of
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.layout import NUMBERS, assign
 from prefpad.data.records import CUT, FINISH_REASONS, REPLIES, SCORES, MalformedError, Text, TextExample
 from prefpad.data.values import Cell, is_blank, quoted, structure
 from prefpad.encode.encoder import EncodedExample, Encoder
 from prefpad.engine.heads import RewardHead
-from prefpad.engine.inference import SavedModelScorer
 from prefpad.errors import PrefPadError
 from prefpad.loop.records import as_written
-from prefpad.methods.pairs import pair_sequences
 from prefpad.models.loading import is_classifier
 from prefpad.notices import say
-from prefpad.packing.sequences import Sequences
+from prefpad.training.saved import SavedModelScorer
 
 
 class ScoredReply(NamedTuple):
@@ -62,19 +61,11 @@ def score_replies(
     """The `judge` has been prepared."""
     encoded = encoder.encode(examples, counts, keep_equal=True)
     while batch := list(islice(encoded, batch_size)):
-        parts = [pair_sequences([item.fitted], None, judge.images) for item in batch]
-        scores = iter(judge.score(_divisible(parts, judge)).tolist())
-        for item, part in zip(batch, parts, strict=True):
+        groups = groups_of([item.fitted for item in batch], None, judge.images)
+        scores = iter(judge.score(groups).tolist())
+        for item, group in zip(batch, groups, strict=True):
             assert item.example is not None
-            yield Ranked(item.example, list(_candidates(item, list(islice(scores, len(part.rows))))))
-
-
-def _divisible(parts: list[Sequences], judge: SavedModelScorer) -> Sequences:
-    """A prompt's replies stay in one pass where that saves work, and where they fit."""
-    slots = judge.runner.slots
-    budget = judge.runner.plan_inference().split or np.inf
-    whole = [slots.packed and slots.count(part.rows) <= budget for part in parts]
-    return Sequences.joined([part if kept else part.row_by_row() for part, kept in zip(parts, whole, strict=True)])
+            yield Ranked(item.example, list(_candidates(item, list(islice(scores, group.replies)))))
 
 
 def _candidates(item: EncodedExample, scores: list[float]) -> Iterator[ScoredReply]:

@@ -67,12 +67,12 @@ class Advisor:
             yield []  # the plans that follow may use FSDP
         if not run.checkpoints:
             yield [f"--{'activation' if release('transformers') >= (5, 23) else 'gradient'}_checkpointing", "true"]
-        if several and not run.method.coupling and args.max_batch_tokens != "auto":
+        if several and not run.objective.coupling and args.max_batch_tokens != "auto":
             yield ["--max_batch_tokens", "auto"]
-        if run.method.coupling and args.per_device_train_batch_size > (least := 2 if run.task == "kto" else 1):
+        if run.objective.coupling and args.per_device_train_batch_size > (least := 2 if run.task == "kto" else 1):
             step = args.per_device_train_batch_size * args.gradient_accumulation_steps
             yield ["--per_device_train_batch_size", str(least), "--gradient_accumulation_steps", str(step // least)]
-        if run.method.needs_reference and not run.adapter and not args.sync_ref_model and self.sample.count:
+        if run.objective.needs_reference and not run.adapter and not args.sync_ref_model and self.sample.count:
             yield ["--precompute_ref_log_probs"]
         if not run.adapter:
             yield ["--use_peft"]

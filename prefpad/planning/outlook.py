@@ -14,6 +14,8 @@ from transformers import PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from prefpad.collate.pad import round_up
+from prefpad.core.groups import Group, Sample, samples_of
+from prefpad.core.tree import Size, Slots
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.settings import position_limit
 from prefpad.engine.check.layout import LEAST_LAYERS
@@ -23,15 +25,11 @@ from prefpad.engine.memory.free import Machine
 from prefpad.engine.memory.plan import Footprint, Limits, Saving, parse_budget, reserved_bytes
 from prefpad.engine.runner import Runner
 from prefpad.engine.scorer import Layout, Scorer
-from prefpad.engine.step import Step
 from prefpad.engine.tower import Tower, pixel_values
-from prefpad.methods.kto import KTO, halves
-from prefpad.packing.partition import Size, Slots
-from prefpad.packing.sequences import Sequences, TokenSequence
 from prefpad.planning import weightless
 from prefpad.planning.cards import CARDS, GB, USED_SHARE, Hardware
 from prefpad.planning.run import Run, TrainingSample
-from prefpad.trainers.kto import go_ahead
+from prefpad.training.learner import Learner
 
 _LONGEST = 1 << 22  # where the search for the longest pair ends
 _BLOCK = 512  # PyTorch gives a tensor on a GPU a multiple of this many bytes
@@ -107,15 +105,16 @@ class Planner:
         parts = gpus if self.sharded else 1
         gradients = _bytes(self.trained) // parts
         buckets = gradients * (gpus > 1 and not self.sharded)  # DDP's copy, in which it reduces them
-        copied = run.method.needs_reference and not self.scorer.adapted
+        copied = run.objective.needs_reference and not self.scorer.adapted
         reference = copied * (self.loaded // parts + self.unsharded + self.sharded * _outside_layers(self.scorer))
-        reference += run.has_reference * bool(run.saved_adapter) * gradients
+        reference += run.objective.has_reference * bool(run.saved_adapter) * gradients
         optimizer = _state(self.trained, run.args.optim.value) // parts
         return Memory(self.stored // parts + self.unsharded, gradients + buckets, optimizer, reference, 0)
 
     def outlook(self, run: Run, sample: TrainingSample, hardware: Hardware) -> Outlook:
         """`run` may differ from the planner's own in settings that leave the model as it is."""
-        args, method, several = run.args, run.method, hardware.gpus > 1
+        args = run.args
+        several = hardware.gpus > 1
         memory = self.lasting(run, hardware.gpus)
         runner = self._runner(run, hardware, memory)
         spare, slots = hardware.usable - sum(memory), runner.slots
@@ -123,7 +122,7 @@ class Planner:
         saving_for, starved = cache(runner.saving), self._runner(run, replace(hardware, gpu_memory=0), memory).saving
 
         padded = Slots(packed=False, multiple=slots.multiple)
-        batch_bytes = _SLOT_BYTES * sum(padded.count(batch.rows) for batch in sample.longest)
+        batch_bytes = _SLOT_BYTES * sum(padded.count(samples_of(batch)) for batch in sample.longest)
         in_place = any(word in args.optim.value for word in ("fused", "bit", "paged"))  # others copy a moment
         floor = max(self._self_check() - memory.optimizer - memory.gradients, 0 if in_place else memory.optimizer // 2)
 
@@ -135,7 +134,7 @@ class Planner:
             def pair(length: int) -> Size:
                 prompt = int(length * prompt_share)
                 targets = np.arange(prompt, length * run.generates)
-                return slots.size([TokenSequence((np.arange(length) >= prompt) * side, targets) for side in (1, 2)])
+                return slots.size([Sample((np.arange(length) >= prompt) * side, targets) for side in (1, 2)])
 
             lengths = range(1, (position_limit(run.config) or _LONGEST) + 1)
             return bisect_right(lengths, float(spare), key=lambda length: need(pair(length)))
@@ -145,16 +144,14 @@ class Planner:
         trained, scored_only = (list(chain(*sizes)) for sizes in zip(*steps, strict=True))
         planned = [*trained, *_passes(runner, run, sample.longest)[0]]
         # One process that runs out of memory starts the step over with smaller passes. Several cannot.
-        batches = [halves(batch)[0] if isinstance(method, KTO) else batch for batch in sample.longest]
-        alone = (batch.take([at]) for batch in batches for at in range(len(batch.examples)))
-        least = planned if several else [slots.size(part.rows) for part in (batches if method.coupling else alone)]
+        least = planned if several else _smallest_passes(runner, run, sample.longest)
         fits = need(hardest := max(least, key=need)) <= spare
         largest = max([hardest, *(size for size in planned if need(size) <= spare)], key=need)
         memory, saving = memory._replace(activations=math.ceil(need(largest))), runner.saving(largest)
         total_steps, examples = _length_of(run, sample, hardware.gpus)
-        scale = examples / sum(len(batch.examples) for batch in sample.usual)
+        scale = examples / sum(len(batch) for batch in sample.usual)
         # In forward passes. The reference scores an example only when it first comes.
-        forward = 1 + run.has_reference * min((sample.count or examples) / examples, 1)
+        forward = 1 + run.objective.has_reference * min((sample.count or examples) / examples, 1)
         again = [runner.recomputed(saving_for(size)).sum() / max(len(self.scorer.layers), 1) for size in trained]
         costs = [*(forward + 2 - self.scorer.adapted + share for share in again), *[forward] * len(scored_only)]
         work = float(
@@ -170,7 +167,7 @@ class Planner:
         card = CARDS[hardware.card]
         tflops = card.half_rate if run.mixed or self.scorer.base.dtype.itemsize == 2 else card.fp32_rate
         seconds = work * scale / (tflops * 1e12 * hardware.gpus)
-        as_in_trl = (part for b in sample.usual for part in (halves(b) if isinstance(method, KTO) else [b]))
+        as_in_trl = (_with_need(batch, gradient) for batch in sample.usual for gradient in (True, False))
         return Outlook(
             fits=bool(fits),
             recipe=run.task,
@@ -185,12 +182,12 @@ class Planner:
             recomputed=int(runner.recomputed(saving).sum()),
             offloaded=int(saving.offloaded),
             tiled=bool(saving.tiled),
-            longest_in_data=max(len(row.ids) for batch in sample.longest for row in batch.rows),
+            longest_in_data=max(len(row.ids) for batch in sample.longest for row in samples_of(batch)),
             longest_that_fits=longest(0.5),
             max_length_that_fits=longest(0),
             steps=total_steps,
             tokens=round(scale * sum(size.tokens for size in chain(trained, scored_only))),
-            trl_tokens=round(scale * sum(padded.count(part.rows) for part in as_in_trl if part.rows)),
+            trl_tokens=round(scale * sum(padded.count(part) for part in as_in_trl if part)),
             tflops=tflops,
             hours=(seconds / 3600 / USED_SHARE[0], seconds / 3600 / USED_SHARE[1]),
             tower=None if tower is None else "trained" if tower.trained else "frozen",
@@ -201,9 +198,7 @@ class Planner:
         scorer, layers = self.scorer, np.arange(len(self.scorer.layers))
         # A recurrent layer, unlike a plain convolution, has weights of its own. It pads the probe's many short paths.
         recurrent = any(list(mixer.parameters(recurse=False)) for mixer in scorer.mixers)
-        size = Slots(scorer.layout is Layout.PACKED and not recurrent).size(
-            Probes(scorer, self.tokenizer).branching().rows
-        )
+        size = Slots(scorer.layout is Layout.PACKED and not recurrent).size(Probes(scorer, self.tokenizer).branching())
         if scorer.layout in (Layout.PACKED, Layout.UNFOLDED):
             return self.footprint.peak(size, layers < len(layers) - LEAST_LAYERS)
         return replace(self.footprint, backward=0 * self.footprint.backward).peak(size, None)
@@ -229,18 +224,21 @@ class Planner:
         return runner
 
 
-def _passes(runner: Runner, run: Run, batches: list[Sequences]) -> tuple[list[Size], list[Size]]:
-    """The sizes of a step's passes with gradients, and of those that score KTO's KL rows ahead."""
-    plan, method, ahead = runner.training_plan, run.method, list[Sequences]()
-    assert plan is not None
-    if isinstance(method, KTO) and method.with_kl and go_ahead(runner.slots, plan.split, method, batches):
-        batches, ahead = ([halves(batch)[side] for batch in batches] for side in (0, 1))
+def _passes(runner: Runner, run: Run, batches: list[list[Group]]) -> tuple[list[Size], list[Size]]:
+    """The sizes of a step's passes with gradients, and of those that come ahead of them."""
+    step = Learner(runner, run.objective).plan(batches)
+    trained = [runner.slots.size(planned.work.samples) for planned in step.passes]
+    return trained, [runner.slots.size(planned.work.samples) for planned in step.ahead]
 
-    def sizes(group: list[Sequences], divide: bool) -> list[Size]:
-        passes = Step(runner, group, plan, merge=runner.packed, divide=divide).passes if group else []
-        return [runner.slots.size(planned.work.sequences.rows) for planned in passes]
 
-    return sizes(batches, method.coupling is None), sizes(ahead, True)
+def _smallest_passes(runner: Runner, run: Run, batches: list[list[Group]]) -> list[Size]:
+    if not run.objective.coupling:
+        batches = [[piece] for batch in batches for piece in runner.slots.pieces(batch, 0, indivisible=2)]
+    return [runner.slots.size(samples) for batch in batches if (samples := _with_need(batch, True))]
+
+
+def _with_need(batch: list[Group], gradient: bool) -> list[Sample]:
+    return [sample for sample in samples_of(batch) if sample.needs_gradient == gradient]
 
 
 def _length_of(run: Run, sample: TrainingSample, gpus: int) -> tuple[int, int]:

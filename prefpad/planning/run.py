@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 import torch
@@ -14,26 +13,27 @@ from datasets import Dataset
 from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from prefpad.collate.collator import PrefPadCollator
-from prefpad.collate.pad import has_kl_term
 from prefpad.collate.sampler import grouped_order
+from prefpad.core.groups import Group, Sample
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.settings import settings_from_config, vocabulary_size
 from prefpad.encode.stream import EncodedStream
 from prefpad.errors import PrefPadError
-from prefpad.methods.base import Method
-from prefpad.methods.kto import KTO
-from prefpad.methods.orpo import ORPO
-from prefpad.methods.stock import DPO, Reward
 from prefpad.models.loading import RESTORED, adapter_config, load_config
 from prefpad.models.tokenizers import separate_pad_from_eos, tokenizer_and_processor
 from prefpad.notices import repeating, say, warn
-from prefpad.packing.sequences import Sequences, TokenSequence
+from prefpad.objectives.base import Objective
+from prefpad.objectives.kto import KTO
+from prefpad.objectives.pairs import Preference
+from prefpad.objectives.reward import Reward
+from prefpad.objectives.table import LOSSES
 from prefpad.planning.cards import CARDS
 from prefpad.recipes.run import RECIPES
 from prefpad.trainers import config
 from prefpad.trainers.arguments import names_given
-from prefpad.trainers.batches import Columns, sequences_of
+from prefpad.trainers.batches import Columns, groups_of_batch
 from prefpad.trainers.data import Encoded, TrainerData, column, data_seed
+from prefpad.trainers.engines import with_settings
 from prefpad.trainers.kto_rows import as_kto_rows
 from prefpad.trainers.reward import as_reward_rows
 
@@ -73,24 +73,21 @@ class Run:
         return self.task != "reward"
 
     @cached_property
-    def method(self) -> Method:
-        """It says which rows are scored, and whether a micro-batch may be divided. No loss is ever computed."""
+    def objective(self) -> Objective:
+        """It says which tokens are scored, and whether a micro-batch may be divided. No loss is ever computed."""
         if self.task == "reward":
-            return Reward(trl_loss=_never)
-        args, text = self.args, self.config.get_text_config()
+            return Reward()
+        args = self.args
+        objective: Objective = KTO()
+        if self.task == "dpo":
+            predicts_prompts = not self.config.is_encoder_decoder
+            objective = Preference(table=LOSSES, loss_types=args.loss_type, predicts_prompts=predicts_prompts)
+        text = self.config.get_text_config()
         weight = getattr(args, "router_aux_loss_coef", None)
         weight = getattr(text, "router_aux_loss_coef", 0) if weight is None else weight
-        routers, live = hasattr(text, "output_router_logits") and bool(weight), not args.precompute_ref_log_probs
-        if self.task == "kto":
-            return KTO(trl_loss=_never, with_kl=has_kl_term(args.loss_type), needs_reference=live, routers=routers)
-        if "orpo" in args.loss_type:
-            return ORPO(report=_never, beta=args.beta, with_prompt=not self.config.is_encoder_decoder, routers=routers)
-        losses = {"loss_types": args.loss_type, "use_weighting": args.use_weighting}
-        return DPO(trl_loss=_never, **losses, needs_reference=live and self.has_reference, routers=routers)
-
-    @property
-    def has_reference(self) -> bool:
-        return self.task == "kto" or (self.task == "dpo" and config.check_loss_type(self.args) is None)
+        routers = hasattr(text, "output_router_logits") and bool(weight)
+        objective = with_settings(objective, args)
+        return replace(objective, aux_loss_enabled=routers, precompute_ref_logps=args.precompute_ref_log_probs)
 
     @property
     def checkpoints(self) -> bool:
@@ -120,19 +117,22 @@ class TrainingSample:
     """`count` is None for a stream, of which only the start is read."""
 
     count: int | None
-    usual: list[Sequences]  # the first micro-batches of an epoch
-    longest: list[Sequences]  # a step's micro-batches if the longest examples all came together
+    usual: list[list[Group]]  # the first micro-batches of an epoch
+    longest: list[list[Group]]  # a step's micro-batches if the longest examples all came together
     has_images: bool = False
 
     def cut(self, length: int) -> "TrainingSample":
         """Each sequence keeps its end. Sides then share less than when the encoder cuts them, so this is cautious."""
 
-        def shorter(row: TokenSequence) -> TokenSequence:
-            lost = max(len(row.ids) - length, 0)
-            return TokenSequence(row.ids[lost:], row.targets[row.targets > lost] - lost)
+        def shorter(sample: Sample) -> Sample:
+            lost = max(len(sample.ids) - length, 0)
+            targets = sample.targets[sample.targets > lost] - lost
+            return replace(sample, ids=sample.ids[lost:], targets=targets, images=None)
 
-        parts = ([replace(b, rows=list(map(shorter, b.rows))) for b in part] for part in (self.usual, self.longest))
-        return replace(self, usual=next(parts), longest=next(parts))
+        def cut(batches: list[list[Group]]) -> list[list[Group]]:
+            return [[group.part(map(shorter, group.samples)) for group in batch] for batch in batches]
+
+        return replace(self, usual=cut(self.usual), longest=cut(self.longest))
 
 
 def read_sample(
@@ -148,7 +148,13 @@ def read_sample(
         return encoded if run.generates else as_reward_rows(encoded, from_scores=args.margin_from_scores)
 
     reader = TrainerData(
-        *(tokenizer, settings, options, args, [model], finish, warn),
+        tokenizer,
+        settings,
+        options,
+        args,
+        [model],
+        finish,
+        warn,
         takes_labels=run.task == "kto",
         keeps_file_rows=False,
         holds_out=held_out is None and options.validation_pairs > 0,
@@ -164,9 +170,9 @@ def read_sample(
     step = size * args.gradient_accumulation_steps
     wanted = step * max(SAMPLE_ROWS // step, 1)
 
-    def batches(rows: list[Columns]) -> list[Sequences]:
+    def batches(rows: list[Columns]) -> list[list[Group]]:
         padded = (collator(rows[start : start + size]) for start in range(0, len(rows), size))
-        return [found for batch in padded if (found := sequences_of(batch, run.method))]
+        return [found for batch in padded if (found := groups_of_batch(batch, run.objective, generates=run.generates))]
 
     if not isinstance(data, Dataset):
         if args.max_steps < 1:
@@ -196,7 +202,3 @@ def _task_of(given: dict[str, object]) -> str:
         if given.keys() & {f.name for f in fields(kind)} - {f.name for f in fields(config.PrefPadDPOConfig)}:
             return task
     return "dpo"
-
-
-def _never(*given: object) -> NoReturn:
-    raise NotImplementedError("a plan computes no loss")

@@ -44,7 +44,7 @@ def use_short_log(trainer: PrefPadTrainer) -> None:
     trainer.pop_callback(PrinterCallback)
     if trainer.pop_callback(ProgressCallback) is not None and sys.stderr.isatty():
         trainer.add_callback(_Bar())
-    trainer.add_callback(_Lines(trainer._method().logs_mean))
+    trainer.add_callback(_Lines(trainer._first_objective.logs_mean))
     trained, total = _count_parameters(trainer.model)
     say(f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}).")
 

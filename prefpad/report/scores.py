@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from prefpad.core.groups import Group, groups_of
 from prefpad.data import Source
 from prefpad.data.layout import lookup
 from prefpad.data.repeats import Identity
@@ -13,12 +14,10 @@ from prefpad.data.values import is_blank, quoted
 from prefpad.encode.encoder import EncodedExample
 from prefpad.encode.saved import RunMethod
 from prefpad.encode.settings import Frame
-from prefpad.engine.inference import SavedModelScorer
 from prefpad.errors import PrefPadError
-from prefpad.methods.pairs import pair_sequences
-from prefpad.packing.sequences import Sequences
 from prefpad.report.estimates import subset_name
 from prefpad.report.measures import part_lengths
+from prefpad.training.saved import SavedModelScorer
 
 
 class ScoredExample(NamedTuple):
@@ -53,27 +52,35 @@ def score_pairs(
     """
     judge, generates, remaining = judges[0], judges[0].head.generates, iter(encoded)
     while batch := list(islice(remaining, batch_size)):
-        sequences = pair_sequences([item.fitted for item in batch], frame.start if generates else None, judge.images)
-        weights = _token_weights(sequences, method)
-        found = {"logp" if generates else "reward": judge.score(sequences, weights=weights).reshape(-1, len(batch))}
+        groups = groups_of([item.fitted for item in batch], frame.start if generates else None, judge.images)
+        lengths = [_scored_tokens(group) for group in groups]
+        weights = _token_weights(lengths, method)
+        found = {"logp" if generates else "reward": judge.score(groups, weights=weights)}
         if method and method.reference is None:
-            counts = np.array([len(row.targets) for row in sequences.rows]).reshape(-1, len(batch))
-            found["reward"] = method.beta * found["logp"] / (counts.clip(min=1) if method.per_token else 1)
+            counts = np.concatenate(lengths).clip(min=1)
+            found["reward"] = method.beta * found["logp"] / (counts if method.per_token else 1)
         elif method and (len(judges) > 1 or judge.adapted):
-            reference = judges[-1].score(sequences, without_adapter=len(judges) == 1, weights=weights)
-            found["ref_logp"] = reference.reshape(-1, len(batch))
+            found["ref_logp"] = judges[-1].score(groups, without_adapter=len(judges) == 1, weights=weights)
             found["reward"] = method.beta * (found["logp"] - found["ref_logp"])
-        for index, item in enumerate(batch):
-            yield _scored(item, {name: sides[:, index].tolist() for name, sides in found.items()}, by)
+        ends = np.cumsum([group.replies for group in groups])
+        for item, group, end in zip(batch, groups, ends, strict=True):
+            yield _scored(
+                item, {name: values[end - group.replies : end].tolist() for name, values in found.items()}, by
+            )
 
 
-def _token_weights(sequences: Sequences, method: RunMethod | None) -> list[np.ndarray] | None:
+def _scored_tokens(group: Group) -> np.ndarray:
+    """Their number in each reply."""
+    return np.bincount([each.reply for each in group.samples], [len(each.targets) for each in group.samples]).astype(
+        int
+    )
+
+
+def _token_weights(lengths: list[np.ndarray], method: RunMethod | None) -> np.ndarray | None:
     """With `ld_alpha`, the tokens by which one reply of a pair is longer than the other count only that much."""
     if method is None or method.reference is None or (alpha := method.settings.get("ld_alpha")) is None:
         return None
-    lengths = np.array([len(row.targets) for row in sequences.rows])
-    shared = lengths.reshape(-1, len(sequences.examples)).min(axis=0)
-    return [np.where(np.arange(length) < shared[at % len(shared)], 1.0, alpha) for at, length in enumerate(lengths)]
+    return np.concatenate([np.where(np.arange(length) < own.min(), 1.0, alpha) for own in lengths for length in own])
 
 
 def _scored(item: EncodedExample, scores: dict[str, list[float]], by: str | None) -> ScoredExample:

@@ -9,8 +9,8 @@ from pathlib import PurePath
 from prefpad.clean import drops
 from prefpad.data.counts import counted
 from prefpad.data.records import Origin
-from prefpad.methods.kto_weights import MOST_RATIO
 from prefpad.notices import printable
+from prefpad.objectives.kto_weights import MOST_RATIO
 from prefpad.report.measures import LENGTH_STEP, WHOLE_PERCENT
 from prefpad.report.records import DataReport, Finding, ImageCounts, Labels, Mark, ShownImage, Span
 

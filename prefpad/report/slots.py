@@ -12,10 +12,10 @@ import numpy as np
 
 from prefpad.collate.pad import mismatched
 from prefpad.collate.sampler import grouped_order
+from prefpad.core.groups import groups_of, samples_of
+from prefpad.core.tree import Slots
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.tokens import TokenExample
-from prefpad.methods.pairs import pair_sequences
-from prefpad.packing.partition import Slots
 from prefpad.report.records import SlotCounts
 
 SAMPLE_PAIRS = 2048
@@ -73,9 +73,9 @@ class SlotSample:
 
     def _epoch(self, pairs: Sequence[TokenExample], *, packed: bool) -> int:
         batches = (pairs[start : start + self.batch_size] for start in range(0, len(pairs), self.batch_size))
-        groups = [pair_sequences(batch, images=self.images).rows for batch in batches]
+        groups = [samples_of(groups_of(batch, images=self.images)) for batch in batches]
         if self._first and not packed:  # KL rows are padded apart from the others
-            groups = [half for rows in groups for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])]
+            groups = [half for rows in groups for half in (rows[::2], rows[1::2])]
         slots = sum(map(Slots(packed).count, groups))
         return round(slots * self._tokens / sum(map(_tokens, pairs)))
 

@@ -16,7 +16,7 @@ from prefpad.encode.source import encode_source
 from prefpad.encode.tokens import TokenExample, has_ids
 from prefpad.encode.truncate import truncate
 from prefpad.errors import PrefPadError
-from prefpad.methods.kto_weights import suitable_weights
+from prefpad.objectives.kto_weights import suitable_weights
 from prefpad.progress import tracked
 from prefpad.report.example import text_example, token_example
 from prefpad.report.measures import Measures, finding, part_lengths

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from importlib.metadata import version
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import torch
 from datasets import Dataset, IterableDataset
+from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 from transformers import EvalPrediction, PreTrainedModel, TrainingArguments, set_seed
 
@@ -18,13 +20,14 @@ from prefpad.encode.settings import settings_from_config
 from prefpad.encode.stream import EncodedStream
 from prefpad.engine.heads import Head
 from prefpad.errors import PrefPadError
-from prefpad.methods.base import Batch, Method
 from prefpad.models.precision import forbid_cudnn_attention
 from prefpad.models.sharding import FsdpSettings
 from prefpad.notices import say, warn
-from prefpad.packing.sequences import Sequences
+from prefpad.objectives.base import Objective
 from prefpad.stack import require_ranks, warn_of_untested
 from prefpad.trainers import setup
+from prefpad.trainers.batches import REFERENCE_KEYS, Batch
+from prefpad.trainers.calls import model_inputs
 from prefpad.trainers.checkpoints import Checkpoints
 from prefpad.trainers.config import Options
 from prefpad.trainers.data import Encoded, TrainerData, Unread, has_images
@@ -32,6 +35,7 @@ from prefpad.trainers.engines import Engines
 from prefpad.trainers.evaluation import Evaluation
 from prefpad.trainers.fsdp import Sharder
 from prefpad.trainers.loaders import Loaders
+from prefpad.trainers.parity import loss_mismatch
 from prefpad.trainers.precompute import Precompute
 from prefpad.trainers.record import Recorder, reference_name, starting_point
 from prefpad.trainers.setup import Arguments
@@ -48,13 +52,8 @@ class PrefPadTrainer(Overrides):
 
     _head: ClassVar[Head]
     _task: ClassVar[str | None]  # the collator's task, or None if the collator also takes labelled replies
-    _reference_columns: tuple[str, ...] = ()  # where precomputed log-probs go
-    _reference_free = False
+    _first_objective: Objective  # the trainer's settings are applied to it at each use
     _reads_rows = False  # whether the loss is given the data's own columns
-
-    def _method(self) -> Method:
-        """The method is made anew for each use, because a callback may change the trainer's settings."""
-        raise NotImplementedError
 
     def _before_trl(self, given: Arguments, blocks: ExitStack) -> None:
         """Adjust the arguments for TRL's constructor. The model is loaded by now, and `blocks` is closed afterwards."""
@@ -66,16 +65,36 @@ class PrefPadTrainer(Overrides):
         """Refuse or report optional columns that the method cannot use, and give the rows TRL's form."""
         raise NotImplementedError
 
-    def _score_ahead(self, batches: list[Batch], read: list[Sequences]) -> tuple[list[Batch], list[Sequences]]:
-        """Score rows that need no gradient before a step's passes. Returns the batches, and the rows that remain."""
-        return batches, read
+    def _loss_of_calls(self, model: nn.Module, batch: Batch, return_outputs: bool) -> Any:
+        """A subclass has finished editing the batch by now, so stored reference scores for it can be reused."""
+        engines = self._parts.engines
+        objective = engines.objective()
+        if not objective.in_trl:
+            loss = self._parts.steps.loss_of(engines.scored_by_calls(model, batch))
+            with torch.no_grad():
+                return (loss, model(**model_inputs(batch))) if return_outputs else loss
+        if not objective.needs_reference or engines.uses_stock_trl or engines.why_trls_loss():
+            return self._trl_loss(self, model, batch, return_outputs)
+        if compat.overridden(self, compat.KL_METHOD):
+            return self._trl_loss(self, model, batch, return_outputs)
+        logps = self._reference_logps(batch, remember=engines.will_reuse_reference())
+        batch = {**batch, **dict(zip(REFERENCE_KEYS[objective.replies], logps, strict=False))}
+        with compat.swapped(self, precompute_ref_logps=True):
+            return self._loss_of_calls(model, batch, return_outputs)
+
+    def _reference_logps(self, batch: Batch, model: nn.Module | None = None, *, remember: bool = False) -> list[Tensor]:
+        """As TRL has them: those of each group's first reply, and then those of its second."""
+        engines = self._parts.engines
+        scored = engines.scored_by_reference(batch, model, remember=remember)
+        return list(engines.objective().reference_logps(scored).view(len(scored.groups), -1).T)
 
     def _construct(self, init: Callable[..., None], given: Arguments, packing: bool | None) -> None:
         """Run TRL's constructor `init` on the arguments that were `given`, with our set-up before and after."""
         warn_of_untested()
         self._require_bases()
         forbid_cudnn_attention()
-        args, options = given["args"], Options.of(given["args"])
+        args = given["args"]
+        options = Options.of(args)
         if args.world_size > 1 or FsdpSettings(args).wanted:
             require_ranks()
         options.packing = options.packing if packing is None else packing
@@ -84,7 +103,8 @@ class PrefPadTrainer(Overrides):
         given["peft_config"] = copy.deepcopy(given["peft_config"])  # peft writes to it, and so may we
         has_processor = given["processing_class"] is not None
         set_seed(args.seed)
-        images, own_reference = has_images(given["train_dataset"]), given.get("ref_model")
+        images = has_images(given["train_dataset"])
+        own_reference = given.get("ref_model")
         unread = setup.why_trls_collator(self, given) if images and self._head.generates else None
         self._parts = parts = self._make_parts(given, options, trls_collator=bool(unread))
         if options.processor_kwargs and (has_processor or parts.data.images is None):
@@ -108,13 +128,25 @@ class PrefPadTrainer(Overrides):
             self._run_trl(init, given, options)
         parts.data.holds_out = False
         _allow_unused_tower(self.model, args)
+        self._check_loss()
         if not self.is_fsdp_enabled and not self.is_deepspeed_enabled:  # those place the model when training starts
             parts.engines.check()
-        if options.packing and not parts.engines.plain and (self.is_fsdp_enabled or parts.engines.packed):
+        if options.packing and not parts.engines.uses_stock_trl and (self.is_fsdp_enabled or parts.engines.packed):
             parts.loaders.report_grouping()
         if own_reference is None and getattr(self, "precompute_ref_logps", False):
             self.ref_model = None  # our copy has done its work
             parts.engines.forget_unused()
+
+    def _check_loss(self) -> None:
+        """TRL's own code computes a loss that we do not know, or that the installed release computes otherwise."""
+        engines = self._parts.engines
+        objective = engines.objective()
+        if not objective.in_trl or compat.overridden(self, *compat.LOSS_METHODS):
+            return
+        if not objective.unknown:
+            engines.mismatch = loss_mismatch(self, objective, self._trl_loss, generates=self._head.generates)
+        if reason := engines.why_trls_loss():
+            warn(f"TRL's own code computes the loss, one micro-batch at a time, because {reason}.")
 
     def _require_bases(self) -> None:
         """An override of a method that the libraries have renamed would never be called, and nothing would show it."""
@@ -128,47 +160,66 @@ class PrefPadTrainer(Overrides):
                 )
 
     def _make_parts(self, given: Arguments, options: Options, *, trls_collator: bool) -> Parts:
-        args, once, by_name = given["args"], cache(warn), isinstance(given["model"], str)
+        args = given["args"]
+        once = cache(warn)
+        by_name = isinstance(given["model"], str)
         tokenizer, models = setup.resolve(given, options, reward=not self._head.generates, trls_collator=trls_collator)
         give_default_targets(given["peft_config"], given["model"])
         settings = settings_from_config(args, given["model"].config, generates=self._head.generates)
         asks_for_columns = not args.remove_unused_columns or compat.overridden(self, *compat.COLUMN_METHODS)
         data = TrainerData(
-            *(tokenizer, settings, options, args, models, self._finish_data, once),
+            tokenizer,
+            settings,
+            options,
+            args,
+            models,
+            self._finish_data,
+            once,
             takes_labels=self._task is None,
             keeps_file_rows=self._reads_rows or bool(asks_for_columns),
             holds_out=not trls_collator and given["eval_dataset"] is None and options.validation_pairs > 0,
             images=ImageEncoder.of(given["processing_class"]),
         )
         loaders = Loaders(
-            self, data.vocab_size, grouped=options.group_by_prompt, in_use=not trls_collator, with_rows=self._reads_rows
+            self,
+            data.vocab_size,
+            grouped=options.group_by_prompt,
+            uses_own_collator=not trls_collator,
+            with_rows=self._reads_rows,
         )
-        engines = Engines(self, self._head, self._method, tokenizer, options, settings.max_length, once, trls_collator)
+        objective = self._first_objective
+        engines = Engines(self, self._head, objective, tokenizer, options, settings.max_length, once, trls_collator)
         base = starting_point(given, by_name=by_name)
-        reference = None if self._reference_free else reference_name(given)
-        recorder = Recorder(self, self._method, tokenizer, None if trls_collator else settings, base, reference)
+        reference = reference_name(given) if objective.has_reference else None
+        recorder = Recorder(self, engines.objective, tokenizer, None if trls_collator else settings, base, reference)
+        steps = Steps(self, engines)
         return Parts(
-            *(data, loaders, engines, Steps(self, engines, self._method, self._score_ahead)),
-            Evaluation(self, engines, looks_ahead=options.use_spare_memory),
-            Precompute(self, engines, loaders, self._reference_columns, options.use_spare_memory, data.images),
-            Checkpoints(self, recorder, options),
+            data=data,
+            loaders=loaders,
+            engines=engines,
+            steps=steps,
+            evaluation=Evaluation(self, steps, looks_ahead=options.use_spare_memory),
+            precompute=Precompute(self, engines, loaders, options.use_spare_memory, data.images),
+            checkpoints=Checkpoints(self, recorder, options),
         )
 
     def _run_trl(self, init: Callable[..., None], given: Arguments, options: Options) -> None:
         """TRL's constructor calls back twice: once the accelerator exists, and when it is about to precompute."""
         parts = self._parts
-        sharder = Sharder(self, given.get("ref_model"), hides_weights=parts.loaders.in_use, strict=options.self_check)
+        sharder = Sharder(
+            self, given.get("ref_model"), hides_weights=parts.loaders.uses_own_collator, strict=options.self_check
+        )
         restore_adapter = setup.keep_adapter_precise(given["model"], given["args"])
 
         def on_accelerator() -> None:
             restore_adapter()
-            setup.suit_gradient_scaler(self)
+            setup.upcast_trainable_fp16(self)
             sharder.begin()
 
         @cache
         def set_up() -> None:
             sharder.check_reference()
-            if not parts.loaders.in_use:
+            if not parts.loaders.uses_own_collator:
                 return
             self._after_trl()
             if given["data_collator"] is None:  # the rows already fit, so it need not cut them
@@ -176,7 +227,7 @@ class PrefPadTrainer(Overrides):
                 reader = parts.data.images or parts.data.tokenizer
                 collator = PrefPadCollator(reader, max_length=None, task=self._task, **sizes)
                 self.data_collator = parts.loaders.own_collator = collator
-            if options.max_batch_tokens is not None and (reason := self._method().coupling):
+            if options.max_batch_tokens is not None and (reason := parts.engines.objective().coupling):
                 raise PrefPadError(f"`max_batch_tokens` cannot split a batch, because {reason}. Leave it unset.")
             setup.put_on_device(self)
             if parts.data.images is not None and parts.data.has_images:
@@ -196,13 +247,14 @@ class PrefPadTrainer(Overrides):
         set_up()
 
     def _take_images(self, images: ImageEncoder) -> None:
-        engines, collator = self._parts.engines, self.data_collator
+        engines = self._parts.engines
+        collator = self.data_collator
         if not isinstance(collator, PrefPadCollator):
             raise PrefPadError("This `data_collator` would lose the images. Leave it out, or give a `PrefPadCollator`.")
         for runner in engines.runners:
             setup.check_image_attention(runner.scorer.base)
         engines.take_images(images)
-        if not engines.plain and type(collator) is PrefPadCollator:
+        if not engines.uses_stock_trl and type(collator) is PrefPadCollator:
             self.data_collator = collator.sharing_images(images)
             if collator is self._parts.loaders.own_collator:
                 self._parts.loaders.own_collator = self.data_collator

@@ -1,8 +1,8 @@
-"""A micro-batch, and the collate function that makes one from a trainer's rows."""
+"""A micro-batch: how a trainer's rows are collated into one, and the one door at which it becomes groups."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,40 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from prefpad import ranks
-from prefpad.collate.images import IMAGES
+from prefpad.collate.images import IMAGES, BatchImages
+from prefpad.core.groups import Group, Sample
 from prefpad.data.records import Origin
 from prefpad.encode.table import COLLATED_COLUMNS
 from prefpad.encode.tokens import check_ids, origin_of
 from prefpad.errors import PrefPadError
-from prefpad.methods.base import Batch, HostBatch, Method
-from prefpad.methods.pairwise import SOURCE_ROWS
-from prefpad.methods.scored import SourceRows
-from prefpad.packing.sequences import Sequences
+from prefpad.objectives.base import REFERENCE, Objective
+from prefpad.objectives.custom import COLUMNS, PADDED_IDS
 
+Batch = Mapping[str, Any]
+HostBatch = Mapping[str, np.ndarray]
 Columns = dict[str, Any]  # one row of a dataset
 Collator = Callable[[list[Columns]], Mapping[str, Any]]
 
 FILE_ROW = "file_row"  # the column that holds a row's original columns from its file, as JSON
 _SOURCE_COLUMNS = ("margin", "score_chosen", "score_rejected")  # encoded rows copy these from the data
+
+SOURCE_ROWS = "source_rows"
+KL = "KL_"  # what the keys of KTO's KL rows start with
+REFERENCE_KEYS = {2: ("ref_chosen_logps", "ref_rejected_logps"), 1: ("ref_logps", "ref_KL_logps")}  # by the replies
+MODEL_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "use_cache", IMAGES})
+LOSS_INPUTS = frozenset({"completion_mask", "label", "margin", SOURCE_ROWS, *REFERENCE_KEYS[1], *REFERENCE_KEYS[2]})
+# Any other key goes to the model, which alone knows what it means.
+KNOWN_KEYS = MODEL_INPUTS | LOSS_INPUTS | {"KL_input_ids", "KL_attention_mask", "KL_completion_mask"}
+
+_ROW = "row"  # in `Group.per_reply`: the reply's row in the batch, where the KL rows follow the others
+
+
+@dataclass(frozen=True)
+class SourceRows:
+    """The data's own columns for each example of a batch. It is no container, so loaders pass it on untouched."""
+
+    values: Sequence[Mapping[str, Any]]
+    origins: Sequence[Origin]
 
 
 class MicroBatch(dict[str, Any]):
@@ -57,31 +76,121 @@ class MicroBatch(dict[str, Any]):
         return on_host if self[key] is on_device and on_device._version == writes else self[key]
 
 
-def on_host(batch: Mapping[str, Any]) -> HostBatch:
-    """The batch's ids and masks as arrays. Those that must be read back from the device come in one copy."""
+def on_host(batch: Batch) -> dict[str, np.ndarray]:
+    """The batch's ids, masks and numbers as arrays. Those that must be read back from the device come in one copy."""
     tensors = {
         key: batch.host_copy(key) if isinstance(batch, MicroBatch) else value
         for key, value in batch.items()
-        if isinstance(value, Tensor) and value.ndim == 2
+        if isinstance(value, Tensor) and (key in KNOWN_KEYS or key == "labels")
     }
-    if away := [key for key, tensor in tensors.items() if not tensor.is_cpu]:
-        # A mask of weights is scored wherever it is not zero.
-        whole = [t.ne(0) if (t := tensors[key]).is_floating_point() else t for key in away]
-        parts = torch.cat([tensor.flatten().long() for tensor in whole]).cpu().split([t.numel() for t in whole])
-        tensors |= {key: part.view(tensors[key].shape) for key, part in zip(away, parts, strict=True)}
-    return {key: (t.ne(0) if t.is_floating_point() else t).numpy() for key, t in tensors.items()}
+    if away := {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu}:
+        joined = torch.cat([tensor.detach().flatten().float() for tensor in away.values()])  # exact for any token id
+        for (key, tensor), part in zip(
+            away.items(), joined.cpu().split([t.numel() for t in away.values()]), strict=True
+        ):
+            tensors[key] = part.view(tensor.shape).to(tensor.dtype)
+    return {key: (t.detach().float() if t.is_floating_point() else t).numpy() for key, t in tensors.items()}
 
 
-def sequences_of(batch: Mapping[str, Any], method: Method) -> Sequences | None:
-    found = method.sequences(on_host(batch), getattr(batch, "origins", ()))
-    return found and found.showing(batch.get(IMAGES))
+def id_keys(batch: Batch) -> list[str]:
+    return [key for key in ("input_ids", "KL_input_ids") if key in batch]
 
 
-def read_everywhere(batches: Sequence[Batch], method: Method) -> list[Sequences] | None:
-    """The batches' sequences. None if any rank has inputs that only the model's own forward pass would understand."""
-    known = (batch for batch in batches if batch.keys() <= method.keys)
-    read = [found for batch in known if (found := sequences_of(batch, method))]
-    return read if ranks.everywhere(len(read) == len(batches)) else None
+def count_groups(batch: Batch, replies: int) -> int:
+    return len(batch["input_ids"]) // replies if "input_ids" in batch else len(getattr(batch, "origins", ()))
+
+
+def groups_of_batch(batch: Batch, objective: Objective, *, generates: bool, exact: bool = True) -> list[Group] | None:
+    """A batch in TRL's form, as the groups that the `objective` reads.
+
+    None if scoring each row alone would change what the batch means. Unless `exact`, the groups only say which of a
+    row's tokens are scored, and the scores have to come from calling the model with the batch.
+    """
+    arrays = on_host(batch)
+    rows: list[list[Sample]] = []
+    padded: list[np.ndarray] = []
+    for key in id_keys(arrays):
+        prefix = key.removesuffix("input_ids")
+        scored = arrays.get(f"{prefix}completion_mask")
+        found = read_rows(arrays, scored if generates else None, prefix, exact=exact)
+        if found is None or (generates and scored is None):
+            return None
+        rows += [[replace(sample, needs_gradient=not prefix) for sample in row] for row in found]
+        padded += list(arrays[key])
+    count = count_groups(batch, objective.replies)
+    if not rows or len(rows) % count:
+        return None
+    source = batch.get(SOURCE_ROWS)
+    source = source if isinstance(source, SourceRows) and len(source.values) == count else None
+    references = [arrays[key] for key in REFERENCE_KEYS[objective.replies] if key in arrays]
+    origins = getattr(source or batch, "origins", ())
+    groups = []
+    for number, group in enumerate(groups_of_rows(rows, count, batch.get(IMAGES), origins, objective.noun)):
+        per_reply = {**group.per_reply, PADDED_IDS: padded[number::count]}
+        per_reply[REFERENCE] = [column[number] for column in references]
+        values: dict[str, Any] = {key: arrays[key][number] for key in ("label", "margin") if key in arrays}
+        if source is not None:
+            values[COLUMNS] = source.values[number]
+        groups.append(objective.prepare(replace(group, per_reply=per_reply, values=values)))
+    return groups
+
+
+def groups_of_rows(
+    rows: list[list[Sample]], count: int, images: BatchImages | None, origins: Sequence[Origin], noun: str
+) -> list[Group]:
+    """The rows hold the first reply of each of `count` groups, then the second of each, and so on."""
+    groups = []
+    for number in range(count):
+        own = range(number, len(rows), count)
+        samples = [
+            replace(sample, reply=reply).showing(images, row % len(images.rows) if images else 0)
+            for reply, row in enumerate(own)
+            for sample in rows[row]
+        ]
+        origin = origins[number] if len(origins) == count else Origin("the batch", number, "row")
+        groups.append(Group(samples, origin, noun, {_ROW: own}))
+    return groups
+
+
+def read_rows(
+    arrays: HostBatch, scored: np.ndarray | None, prefix: str = "", *, exact: bool = True
+) -> list[list[Sample]] | None:
+    """Each row's samples, without padding. None if the batch means more than its rows would, each taken alone.
+
+    That is so if a mask has a hole, a scored token is masked out, or positions do not count the real tokens from 0.
+
+    >>> ids, mask = np.array([[0, 5, 6, 7]]), np.array([[0, 1, 1, 1]])
+    >>> [[sample]] = read_rows({"input_ids": ids, "attention_mask": mask}, ids > 5)
+    >>> sample.ids, sample.targets, sample.offset
+    (array([5, 6, 7]), array([1, 2]), 1)
+    >>> read_rows({"input_ids": ids, "attention_mask": ids != 6}, None) is None
+    True
+    """
+    ids, mask, positions = (arrays.get(prefix + key) for key in ("input_ids", "attention_mask", "position_ids"))
+    if ids is None or mask is None or ids.ndim != 2 or mask.shape != ids.shape:
+        return None
+    real = mask != 0
+    scored = np.zeros_like(real) if scored is None else scored != 0
+    starts = (real | scored).argmax(axis=1)
+    ends = ids.shape[1] - (real | scored)[:, ::-1].argmax(axis=1)
+    if exact:
+        depth = np.arange(ids.shape[1]) - starts[:, None]
+        if (real.sum(axis=1) != ends - starts).any():
+            return None
+        if positions is not None and (positions.shape != ids.shape or (positions != depth)[real].any()):
+            return None
+    return [
+        [Sample(row[start:end].astype(np.int64), np.flatnonzero(marks[start + 1 : end]) + 1, offset=int(start))]
+        for row, marks, start, end in zip(ids, scored, starts, ends, strict=True)
+    ]
+
+
+def padded_places(groups: Sequence[Group], width: int | None) -> np.ndarray:
+    """Where the groups' scores stand in the flattened `[rows, width]` of TRL's. With no `width`, a row has one."""
+    located = [(group.per_reply[_ROW][sample.reply], sample) for group in groups for sample in group.samples]
+    if width is None:
+        return np.array([row for row, _ in located])
+    return np.concatenate([row * width + sample.offset + sample.targets - 1 for row, sample in located])
 
 
 def raise_errors_of(batches: Sequence[Batch]) -> None:
@@ -100,7 +209,8 @@ class Collate:
     dummy: Columns | None = None
 
     def __call__(self, rows: list[Columns]) -> MicroBatch:
-        real, rows = bool(rows), [_with_file_columns(row) for row in rows or [self.dummy or {}]]
+        real = bool(rows)
+        rows = [_with_file_columns(row) for row in rows or [self.dummy or {}]]
         origins = [origin_of(row, Origin("the batch", index, "row")) for index, row in enumerate(rows)]
         try:
             batch = MicroBatch(self.collator([self._for_collator(row) for row in rows]))
@@ -113,7 +223,8 @@ class Collate:
         except PrefPadError as error:
             batch = MicroBatch(input_ids=torch.zeros(2, 1, dtype=torch.long))
             batch.error = str(error)
-        batch.origins, batch.dummy = origins, not real
+        batch.origins = origins
+        batch.dummy = not real
         return batch
 
     def _for_collator(self, row: Columns) -> Columns:

@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import TrainingArguments
@@ -17,33 +18,10 @@ from prefpad.errors import PrefPadError
 from prefpad.models.precision import keeping_tf32
 from prefpad.models.tokenizers import processor_settings
 from prefpad.notices import say
+from prefpad.objectives.pairs import DIVERGENCES, SIMPO_GAMMA, Paper
+from prefpad.objectives.table import LOSSES
 
 SIMPO_BETA = 2.0
-SIMPO_GAMMA = 0.5
-
-
-class Paper(NamedTuple):
-    """What a model card says of a method, and the settings that the method reads beside `beta`."""
-
-    name: str
-    title: str
-    arxiv: str
-    settings: tuple[str, ...]
-
-
-WITHOUT_REFERENCE = {
-    "simpo": Paper(
-        *("SimPO", "SimPO: Simple Preference Optimization with a Reference-Free Reward", "2405.14734"),
-        settings=("simpo_gamma", "cpo_alpha", "label_smoothing"),
-    ),
-    "cpo": Paper(
-        "CPO",
-        "Contrastive Preference Optimization: Pushing the Boundaries of LLM Performance in Machine Translation",
-        "2401.08417",
-        settings=("cpo_alpha", "label_smoothing"),
-    ),
-    "orpo": Paper("ORPO", "ORPO: Monolithic Preference Optimization without Reference Model", "2403.07691", ()),
-}
 
 _OUR_DEFAULTS = {"simpo_gamma": SIMPO_GAMMA, "cpo_alpha": None}  # a plain `DPOConfig` lacks these settings
 _REFERENCE_SETTINGS = (
@@ -176,28 +154,33 @@ def _suit_hardware(config: TrainingArguments) -> None:
             say("This device has no fast bf16, so training runs in fp32, unless the model is loaded in another dtype.")
 
 
+def without_reference() -> list[str]:
+    return [name for name, loss in LOSSES.items() if loss.reward != "log_ratios"]
+
+
 def check_loss_names(args: DPOConfig) -> None:
+    require_known(DPOTrainer, "loss_type", args.loss_type, LOSSES)
+    require_known(DPOTrainer, "f_divergence_type", [args.f_divergence_type], DIVERGENCES)
+
+
+def require_known(trainer: type, setting: str, names: Sequence[str], ours: Collection[str]) -> None:
     """TRL finds an unknown name only in the first step, after the data has been tokenized."""
-    losses, divergences = (compat.dpo_choices(DPOTrainer, name) for name in ("loss_type", "f_divergence_type"))
-    known = (*losses, *WITHOUT_REFERENCE)
-    if losses and (unknown := [name for name in args.loss_type if name not in known]):
-        raise PrefPadError(f"Unknown loss type {unknown[0]!r} in `loss_type`. Choose from {', '.join(known)}.")
-    if divergences and args.f_divergence_type not in divergences:
-        raise PrefPadError(
-            f"Unknown `f_divergence_type` {args.f_divergence_type!r}. Choose from {', '.join(divergences)}."
-        )
+    for name in names:
+        if name not in ours and not compat.may_know(trainer, name):
+            what = f"loss type {name!r} in `loss_type`" if setting == "loss_type" else f"`{setting}` {name!r}"
+            raise PrefPadError(f"Unknown {what}. Choose from {', '.join(ours)}.")
 
 
 def check_loss_type(args: DPOConfig) -> Paper | None:
     """Refuse the settings that `loss_type` would ignore. Returns its paper, if it is one that needs no reference."""
-    name = next((name for name in args.loss_type if name in WITHOUT_REFERENCE), None)
+    name = next((name for name in args.loss_type if name in without_reference()), None)
     if name is None:
         _refuse(args, tuple(_OUR_DEFAULTS), f"with `loss_type` {', '.join(map(repr, args.loss_type))}")
         return None
     if len(args.loss_type) > 1:
         hint = "For a likelihood term, set `cpo_alpha`; for any other mix" if name != "orpo" else "For a mix"
         raise PrefPadError(f"{name!r} cannot be combined with other losses in `loss_type`. {hint}, use `loss_fn`.")
-    paper = WITHOUT_REFERENCE[name]
+    paper = LOSSES[name].paper or Paper(name, name, "")
     _refuse(args, _REFERENCE_SETTINGS, f"with `loss_type` {name!r}, which has no reference model")
     unread = tuple(setting for setting in (*_TRL_LOSS_SETTINGS, *_OUR_DEFAULTS) if setting not in paper.settings)
     _refuse(args, unread, f"with `loss_type` {name!r}")

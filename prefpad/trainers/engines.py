@@ -1,9 +1,10 @@
 """A trainer's policy and reference on the engine: checked once, and answering the calls that others make of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,58 +13,83 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 from transformers.integrations import liger
-from transformers.modeling_outputs import SequenceClassifierOutput
-from transformers.utils import ModelOutput
-from trl.trainer.utils import FusedCausalLMOutput
+from trl.models.utils import disable_gradient_checkpointing
 
 from prefpad import compat, ranks
 from prefpad.collate.images import IMAGES
+from prefpad.collate.pad import round_up
+from prefpad.core.groups import Group
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.saved import REFERENCE
 from prefpad.encode.table import id_columns
 from prefpad.engine.check.support import obstacle_to_merging, rope_threshold, unfamiliar_adapter
 from prefpad.engine.fusions import without_cuda_graphs
 from prefpad.engine.heads import Head
+from prefpad.engine.logprobs import LogitMap, TokenScores, chunked_head
 from prefpad.engine.memory.plan import Limits, parse_budget
-from prefpad.engine.passes import Scores
 from prefpad.engine.reference import Reference
 from prefpad.engine.runner import Runner
-from prefpad.engine.scorer import CallArguments, Layout, Scorer, answering
-from prefpad.engine.step import score, score_reference
+from prefpad.engine.scorer import Layout, Scorer, answering
 from prefpad.engine.tower import FeatureCache, Tower, obstacle_to_tower
 from prefpad.errors import PrefPadError
-from prefpad.methods.base import MODEL_INPUTS, Batch, Method, batch_sequences
 from prefpad.models.weights import as_reference
 from prefpad.notices import say, warn
-from prefpad.packing.sequences import Sequences
-from prefpad.trainers.batches import on_host, read_everywhere
+from prefpad.objectives.base import GIVEN, Objective, Scored
+from prefpad.trainers.batches import (
+    KNOWN_KEYS,
+    Batch,
+    groups_of_batch,
+)
+from prefpad.trainers.calls import answer_call, scores_by_calls
 from prefpad.trainers.config import Options
 from prefpad.trainers.data import column
+from prefpad.training.learner import Learner
 
-_TOKEN_ARGUMENTS = MODEL_INPUTS | {"return_dict", "labels", "fused_lm_head", "output_router_logits"}
-_REWARD_ARGUMENTS = MODEL_INPUTS | {"return_dict", "margin"}
+AnyObjective = TypeVar("AnyObjective", bound=Objective)
 
 
 @dataclass
 class Engines:
-    """While `plain` is set, the engine stays out of the way, and TRL's own code calls the models.
+    """While `uses_stock_trl` is set, the engine stays out of the way, and TRL's own code calls the models.
 
     Models are looked up anew each time, because a script may give the trainer another one.
     """
 
     trainer: Trainer
     head: Head
-    method: Callable[[], Method]
+    first_objective: Objective  # before the trainer's settings are applied
     tokenizer: PreTrainedTokenizerBase
     options: Options
     max_length: int | None
     warn_once: Callable[[str], None]
-    plain: bool
+    uses_stock_trl: bool
+    mismatch: str | None = None  # how the installed TRL's loss differs from the objective
     _runners: dict[nn.Module, Runner] = field(default_factory=dict)
     _checked: set[Runner] = field(default_factory=set)
     _reference: Reference | None = None
     _towers: Callable[[PreTrainedModel, bool], Tower] | None = None  # set if the data has images
     _compile_options: dict[str, object] | None = None
+
+    def objective(self) -> Objective:
+        """It is made anew for each use, because a callback may change the trainer's settings."""
+        return with_settings(self.first_objective, self.trainer, self.trainer.args)
+
+    def learner(self) -> Learner:
+        objective = self.objective()
+        return Learner(self.policy, objective, self.reference if objective.needs_reference else None)
+
+    def why_trls_loss(self) -> str | None:
+        """Why TRL's own code has to compute the loss, or None."""
+        if name := self.objective().unknown:
+            return f"prefpad has no formula for {name!r}"
+        return self.mismatch and f"the installed TRL's loss is not the one that prefpad knows ({self.mismatch})"
+
+    def read_everywhere(self, batches: Sequence[Batch]) -> list[list[Group]] | None:
+        """The batches as groups. None if any rank has inputs that only the model's own forward pass understands."""
+        objective = self.objective()
+        known = (batch for batch in batches if batch.keys() <= KNOWN_KEYS)
+        read = [found for batch in known if (found := groups_of_batch(batch, objective, generates=self.head.generates))]
+        return read if ranks.everywhere(len(read) == len(batches)) else None
 
     @property
     def policy(self) -> Runner:
@@ -88,16 +114,18 @@ class Engines:
     @property
     def packed(self) -> bool:
         """Whether the self-check has run, and has found that every model can be packed."""
-        return not self.plain and all(runner in self._checked and runner.packed for runner in self.runners)
+        return not self.uses_stock_trl and all(runner in self._checked and runner.packed for runner in self.runners)
 
     @property
     def scores_rows_alone(self) -> bool:
         """Whether it is known by now that no sequence's result depends on the other rows of its batch."""
-        return not self.plain and (self.policy in self._checked or not unfamiliar_adapter(self.policy.scorer.model))
+        return not self.uses_stock_trl and (
+            self.policy in self._checked or not unfamiliar_adapter(self.policy.scorer.model)
+        )
 
     def set_up(self) -> None:
         """accelerate would compile each model as a whole, and so anew for every tree. We compile its layers."""
-        if self.plain:
+        if self.uses_stock_trl:
             return
         if reason := next(filter(None, (obstacle_to_merging(runner.scorer.model) for runner in self.runners)), None):
             self._stand_aside(reason)
@@ -140,13 +168,17 @@ class Engines:
         self._towers = lambda model, sharded: Tower(model, encoder, cache, sharded)
 
     def refresh_towers(self) -> None:
-        for runner in () if self.plain else self.runners:
+        for runner in () if self.uses_stock_trl else self.runners:
             if runner.scorer.tower is not None:
                 runner.scorer.tower.refresh(runner.scorer.model)
 
     def require_even_images(self, batches: list[Batch]) -> None:
         """On TRL's path, a rank with no image would skip the tower's collective calls, and the others would hang."""
-        if self.plain and self.policy.sharded and "vision_config" in self.policy.scorer.base.config.sub_configs:
+        if (
+            self.uses_stock_trl
+            and self.policy.sharded
+            and "vision_config" in self.policy.scorer.base.config.sub_configs
+        ):
             shown = ranks.gather([IMAGES in batch or "pixel_values" in batch for batch in batches])
             if (shown != shown[0]).any():
                 raise PrefPadError(
@@ -156,8 +188,8 @@ class Engines:
 
     def check(self, runners: list[Runner] | None = None) -> None:
         """Choose each model's layout, once, by comparing it with every sequence scored alone."""
-        for runner in () if self.plain else runners or self.runners:
-            if runner not in self._checked and not self.plain:
+        for runner in () if self.uses_stock_trl else runners or self.runners:
+            if runner not in self._checked and not self.uses_stock_trl:
                 self._check(runner, "the model" if runner is self.policy else "the reference model")
                 self._checked.add(runner)
 
@@ -172,8 +204,8 @@ class Engines:
     def serving(self, runners: list[Runner] | None = None, *, fast: bool = False) -> Iterator[None]:
         """Calls of the models are packed inside the block. With `fast`, it must hold their backward pass too."""
         self.check(runners)
-        runners = [] if self.plain else runners or self.runners
-        answer = partial(_answer_call, self.method().replies, self.warn_once)
+        runners = [] if self.uses_stock_trl else runners or self.runners
+        answer = partial(answer_call, self.first_objective, self.warn_once)
         with ExitStack() as stack:
             for runner in runners if fast else ():
                 stack.enter_context(runner.fast())
@@ -182,7 +214,7 @@ class Engines:
 
     def begin_epoch(self) -> None:
         self.refresh_towers()
-        if not self.plain and self.method().needs_reference:
+        if not self.uses_stock_trl and self.objective().needs_reference:
             self.reference.share()
 
     def will_reuse_reference(self) -> bool:
@@ -190,16 +222,45 @@ class Engines:
         state = self.trainer.state
         return not self.trainer.model.training or (state.epoch or 0) + 1 < state.num_train_epochs
 
-    def reference_scores(self, batch: Batch, *, remember: bool) -> Scores | None:
-        """For a loss that calls the policy itself. None where it has to call the reference too."""
-        self.check([] if self.plain else [self.reference.runner])
-        if self.plain or (read := read_everywhere([batch], self.method())) is None:
-            return None
-        return score_reference(self.reference, self.without_gradient(read), remember=remember)[0]
+    def scored_by_reference(self, batch: Batch, model: nn.Module | None = None, *, remember: bool = False) -> Scored:
+        """On the engine if it can be, and otherwise by calling the reference, or the `model` that stands for it."""
+        reference = self.reference
+        own = self.trainer.model if self.trainer.ref_model is None else self.trainer.ref_model
+        self.check([reference.runner])
+        if model in (None, own) and not self.uses_stock_trl and (read := self.read_everywhere([batch])) is not None:
+            return Learner(reference.runner, self.objective(), reference).reference_logps(read[0], remember=remember)
+        groups = self._loosely(batch)
+        kwargs = self.trainer.args.gradient_checkpointing_kwargs
+        autocast = self.trainer.accelerator.autocast()
+        with (
+            torch.no_grad(),
+            disable_gradient_checkpointing(self.trainer.model, kwargs),
+            reference.selected(),
+            autocast,
+        ):
+            scores = scores_by_calls(own if model is None else model, batch, groups, generates=True)
+        return Scored(groups, scores, scores.values)
 
-    def without_gradient(self, batches: list[Sequences]) -> list[Sequences]:
-        """An example of one reply has a KL row beside it, and the two need not share a pass that has no gradient."""
-        return [batch.row_by_row() for batch in batches] if self.method().replies == 1 else batches
+    def scored_by_calls(self, model: nn.Module, batch: Batch) -> Scored:
+        """For our own objective, in code that must see each micro-batch and each call of the model."""
+        objective = self.objective()
+        reference = None
+        if objective.needs_reference:
+            reference = self.scored_by_reference(batch, remember=self.will_reuse_reference()).reference
+        groups = self._loosely(batch)
+        routers = objective.aux_loss_enabled
+        return Scored(
+            groups, scores_by_calls(model, batch, groups, generates=self.head.generates, routers=routers), reference
+        )
+
+    def _loosely(self, batch: Batch) -> list[Group]:
+        groups = groups_of_batch(batch, self.objective(), generates=self.head.generates, exact=False)
+        if groups is None:
+            raise PrefPadError(
+                f"The loss cannot read a batch with the keys {sorted(batch)}. It needs `input_ids` and their masks, "
+                "in the rows and shapes that `PrefPadCollator` gives."
+            )
+        return groups
 
     def _runner(self, model: nn.Module) -> Runner:
         if model not in self._runners:
@@ -224,6 +285,7 @@ class Engines:
             runner.scorer.tower = self._towers(runner.scorer.base, runner.sharded)
         if trained and args.use_liger_kernel:  # the Trainer would put them in only after this check
             liger.apply_liger_kernel(model, args.liger_kernel_config)
+        say(f"Checking that {role} scores a packed batch as it scores each sequence alone.")
         with compat.training_only(model, set(model.modules()), kernels=trained or None):
             verdict = runner.prepare(self._against_packing(), self._examples() if trained else None)
         largest, right = verdict.difference.largest, ranks.everywhere(verdict.difference.ok)
@@ -255,7 +317,7 @@ class Engines:
     def _stand_aside(self, reason: str) -> None:
         if self.head.generates and self.trainer.model.config.is_encoder_decoder:
             raise PrefPadError(f"This encoder-decoder model cannot be trained, because {reason}. Use plain LoRA.")
-        self.plain = True
+        self.uses_stock_trl = True
         unused = {"`max_batch_tokens`": self.options.max_batch_tokens, "`torch_compile`": self._compile_options}
         ignored = "".join(f" {name} is ignored." for name, value in unused.items() if value is not None)
         warn(f"Training takes TRL's own path, because {reason}.{ignored}")
@@ -280,54 +342,32 @@ class Engines:
         return None
 
 
-def _answer_call(
-    replies: int, warn_once: Callable[[str], None], runner: Runner, args: tuple[object, ...], kwargs: CallArguments
-) -> ModelOutput | None:
-    """Score a call from TRL or a subclass. Returns None if the model must run it, and tells `warn_once` why."""
-    given = {name: value for name, value in kwargs.items() if value is not None and value is not False}
-    given |= zip(("input_ids", "attention_mask", "positional arguments"), args, strict=False)
-    found = _sequences_of_call(runner, given, replies)
-    if runner.sharded and not ranks.everywhere(not isinstance(found, str)):  # the two ways make other collective calls
-        found = found if isinstance(found, str) else "Another rank's batch is not one for the engine"
-    if isinstance(found, str):
-        if torch.is_grad_enabled():  # not for generating, nor for the logits that `compute_metrics` gets
-            warn_once(f"{found}, so it takes TRL's own padded path.")
-            runner.tokens_trained += given["attention_mask"].numel() if "attention_mask" in given else 0
-        return None
-    (scores,) = score(runner, [found], given=given, statistics=True, routers="output_router_logits" in given)
-    if not runner.scorer.head.generates:
-        return SequenceClassifierOutput(logits=scores.values)
-    scored = given["labels"][:, 1:] != -100
-    loss = -scores.values.sum() / scored.sum().clamp(min=1)
-    if scores.aux_loss is not None:
-        loss = loss + getattr(runner.scorer.config, "router_aux_loss_coef", 0.0) * scores.aux_loss[0]
-    return FusedCausalLMOutput(loss=loss, label_mask=scored, **scores.as_outputs())
+def with_settings(objective: AnyObjective, *holders: object) -> AnyObjective:
+    """Each of the objective's settings takes the value that the first of the `holders` has under that name."""
+    names = [setting.name for setting in fields(objective) if setting.metadata != GIVEN]
+    found = {name: getattr(holder, name) for holder in holders[::-1] for name in names if hasattr(holder, name)}
+    return replace(objective, **found)
 
 
-def scores_of_call(model: nn.Module, inputs: CallArguments, scored: Tensor) -> Scores:
-    """Call the model as TRL does, and return the result as scores for one of our own losses."""
-    output = model(**inputs, labels=inputs["input_ids"].where(scored, -100), fused_lm_head=True)
-    aux_loss = None if output.aux_loss is None else output.aux_loss.reshape(1).to(scored.device)
-    found = Scores(output.log_probs, output.entropy, None, output.mean_logits, output.is_top1, aux_loss)
-    return found.each(lambda column: column[:, 1 - scored.shape[1] :].to(scored.device))  # after any virtual tokens
+def fastest_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, logit_map: LogitMap, statistics: bool = True
+) -> TokenScores:
+    """TRL's head is a Triton kernel on a GPU. Elsewhere, or with a padded vocabulary, ours is used."""
+    head = trl_head if hidden.device.type in ("cuda", "xpu") and logit_map.vocabulary is None else chunked_head
+    return head(hidden, weight, bias, targets, logit_map, statistics)
 
 
-def _sequences_of_call(runner: Runner, given: CallArguments, replies: int) -> Sequences | str:
-    """The call's sequences, or the reason why the engine cannot score it."""
-    generates = runner.scorer.head.generates
-    if generates and not given.keys() >= {"fused_lm_head", "labels"}:
-        return "A call of the model asks for whole logits"
-    if runner.scorer.virtual_tokens:
-        return "A call of the model already holds prompt tuning's virtual tokens"
-    if unknown := given.keys() - (_TOKEN_ARGUMENTS if generates else _REWARD_ARGUMENTS):
-        return f"The collator adds {sorted(unknown)} to a batch, or a subclass does"
-    arrays = dict(on_host(given))
-    if "input_ids" in arrays and generates:
-        arrays.setdefault("attention_mask", np.ones_like(arrays["input_ids"]))
-        scored = arrays["labels"] != -100
-        if scored.shape != arrays["input_ids"].shape or (arrays["labels"] != arrays["input_ids"])[scored].any():
-            return "A call of the model has labels that are not its ids"
-    sequences = batch_sequences(arrays, scored if generates and "input_ids" in arrays else None, (), replies)
-    if sequences is None:
-        return "A batch has a hole in its attention mask, or positions of its own"
-    return sequences.showing(given.get(IMAGES))
+def trl_head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, logit_map: LogitMap, statistics: bool = True
+) -> TokenScores:
+    """The kernel always takes its statistics, so that the policy and the reference round alike."""
+    from trl.kernels import ChunkedLogProbFunction  # in TRL 1.15 this needs Triton, which a CPU's PyTorch lacks
+
+    temperature, columns_at_once = 1.0, min(1 << 15, round_up(len(weight), 128))
+    # Triton launches on the current device, and a `device_map` may have put the head on another.
+    with torch.accelerator.device_index(hidden.device.index):
+        outputs: tuple[Tensor, ...] = ChunkedLogProbFunction.apply(
+            *(hidden, weight, bias, targets, temperature, columns_at_once),
+            *(logit_map.softcap, logit_map.scale, TokenScores._fields),
+        )
+    return TokenScores(*outputs[: 5 if statistics else 1])

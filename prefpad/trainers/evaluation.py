@@ -1,7 +1,6 @@
-"""Evaluation: neighbouring batches share passes, and each still gets TRL's loss and metrics from its own scores."""
+"""Evaluation: neighbouring batches share passes, and each still gets its loss and metrics from its own scores."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -12,12 +11,9 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from prefpad import compat, ranks
-from prefpad.engine.passes import Scores
-from prefpad.engine.step import score, score_reference
-from prefpad.methods.base import Batch
-from prefpad.trainers.batches import raise_errors_of, read_everywhere
-from prefpad.trainers.engines import Engines
-from prefpad.trainers.losses import Losses
+from prefpad.objectives.base import Scored
+from prefpad.trainers.batches import Batch, raise_errors_of
+from prefpad.trainers.steps import Steps
 
 Prediction = tuple[Tensor | None, Any, Any]  # the loss, the logits and the labels
 
@@ -25,23 +21,27 @@ WINDOW_PAIRS = 64  # planned together on each rank, here and for the reference's
 
 
 class Evaluation:
-    def __init__(self, trainer: Trainer, engines: Engines, *, looks_ahead: bool) -> None:
-        self.trainer, self.engines, self.looks_ahead = trainer, engines, looks_ahead
-        self.losses = Losses(trainer)
+    def __init__(self, trainer: Trainer, steps: Steps, *, looks_ahead: bool) -> None:
+        self.trainer = trainer
+        self.steps = steps
+        self.engines = steps.engines
+        self.looks_ahead = looks_ahead
         self._window: list[Batch] = []  # batches that are scored together, when the first of them is asked for
-        self._scores: list[tuple[Batch, Scores, Scores | None]] | None = None
+        self._scores: list[Scored] | None = None
         self._last_rows_and_loss: tuple[int, Tensor | None] = (0, None)
 
     def loop(self, stock: Callable[[Any], EvalLoopOutput], loader: DataLoader[Any], prefix: str) -> EvalLoopOutput:
-        trainer, method = self.trainer, self.engines.method()
+        trainer = self.trainer
+        objective = self.engines.objective()
         for runner in self.engines.runners:  # training has changed how much memory is free
             if runner.inference_plan is not None and not runner.inference_plan.hit_oom:
                 runner.inference_plan = None
-        if not trainer.args.eval_use_gather_object and method.replies == 2:
+        if not trainer.args.eval_use_gather_object and objective.replies == 2:
             trainer.gather_function = self._gather_both_sides  # the loop puts the Trainer's own back as it ends
         self.engines.refresh_towers()
         watched = compat.overridden(trainer, *compat.BATCH_METHODS, "prediction_step")
-        merges = not (watched or self.engines.plain or method.routers) and ranks.data_parallel(trainer.accelerator)
+        apart = watched or self.engines.uses_stock_trl or self.engines.why_trls_loss() or objective.aux_loss_enabled
+        merges = not apart and ranks.data_parallel(trainer.accelerator)
         size = max(WINDOW_PAIRS // trainer.args.eval_batch_size, 1) if self.looks_ahead else 1
         output = stock(_LookingAhead(loader, size, self._set_window) if merges else loader)
         trainer.callback_handler.eval_dataloader = loader
@@ -52,40 +52,32 @@ class Evaluation:
 
     def prediction_step(self, batch: Batch, loss_only: bool, stock: Callable[[], Prediction]) -> Prediction:
         raise_errors_of([batch])
-        with self.engines.serving(fast=True):
-            if loss_only and (ready := self._scores_of(batch)):
-                with torch.no_grad():
-                    loss = self.losses.loss(self.engines.method(), *ready)
-                prediction: Prediction = self.losses.to_device(loss), None, None
-            else:
+        if loss_only and (scored := self._scores_of(batch)):
+            prediction: Prediction = self.steps.loss_of(scored).detach(), None, None
+        else:
+            with self.engines.serving(fast=True):
                 prediction = stock()
         self._last_rows_and_loss = len(batch.get("input_ids", ())), prediction[0]
         return prediction
 
     def _set_window(self, batches: list[Batch]) -> None:
-        self._window, self._scores = batches, None
+        self._window = batches
+        self._scores = None
 
-    def _scores_of(self, batch: Batch) -> tuple[Batch, Scores, Scores | None] | None:
-        engines, numbers = self.engines, [number for number, member in enumerate(self._window) if member is batch]
-        if not numbers or engines.plain:
+    def _scores_of(self, batch: Batch) -> Scored | None:
+        numbers = [number for number, member in enumerate(self._window) if member is batch]
+        self.engines.check()
+        if not numbers or self.engines.uses_stock_trl:
             return None
         if self._scores is None:
-            self._scores, method, losses = [], engines.method(), self.losses
-            if (read := read_everywhere(self._window, method)) is not None:
-                read, references = engines.without_gradient(read), []
-                with torch.no_grad():
-                    policy = score(engines.policy, read, statistics=True)
-                if method.needs_reference:
-                    references = score_reference(engines.reference, read, remember=True)
-                batches = [losses.batch(method, member) for member in self._window]
-                policy, references = ([losses.scores(method, one) for one in each] for each in (policy, references))
-                losses.wait()
-                self._scores = list(zip_longest(batches, policy, references))
+            read = self.engines.read_everywhere(self._window)
+            self._scores = [] if read is None else self.engines.learner().score(read, statistics=True)
         return self._scores[numbers[0]] if self._scores else None
 
     def _gather_both_sides(self, data: Any) -> Any:
         """accelerate trims a last batch to its number of pairs, but the batch has two rows for each."""
-        accelerator, (rows, loss) = self.trainer.accelerator, self._last_rows_and_loss
+        accelerator = self.trainer.accelerator
+        rows, loss = self._last_rows_and_loss
 
         def gather(tensor: Tensor) -> Tensor:
             repeats = loss is not None and tensor.ndim == 1 and bool((tensor == loss).all())
@@ -103,7 +95,9 @@ class _LookingAhead:
     """A loader that reads a window of batches before it hands out the first."""
 
     def __init__(self, loader: DataLoader[Any], size: int, set_window: Callable[[list[Batch]], None]) -> None:
-        self.loader, self.size, self.set_window = loader, size, set_window
+        self.loader = loader
+        self.size = size
+        self.set_window = set_window
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)

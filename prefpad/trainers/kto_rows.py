@@ -16,8 +16,8 @@ from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import KL_COLUMNS, UNPAIRED_SCHEMA, schema_of
 from prefpad.encode.tokens import IMAGE_COLUMNS
 from prefpad.errors import PrefPadError
-from prefpad.methods.kto_weights import MOST_RATIO, Weights, suitable_weights, weight_ratio
 from prefpad.notices import say, warn
+from prefpad.objectives.kto_weights import MOST_RATIO, Weights, suitable_weights, weight_ratio
 from prefpad.trainers.batches import Columns
 from prefpad.trainers.data import Encoded, MappedStream, column, mapped
 

@@ -16,11 +16,11 @@ from transformers.trainer_utils import seed_worker
 from prefpad import compat, ranks
 from prefpad.collate.collator import PrefPadCollator
 from prefpad.collate.sampler import RankBatches, grouped_order
+from prefpad.core.groups import Sample
+from prefpad.core.tree import Slots
 from prefpad.encode.table import COLLATED_COLUMNS, id_columns
 from prefpad.errors import PrefPadError
 from prefpad.notices import say
-from prefpad.packing.partition import Slots
-from prefpad.packing.sequences import TokenSequence
 from prefpad.trainers.batches import FILE_ROW, Collate, Columns
 from prefpad.trainers.data import column, data_seed
 
@@ -31,7 +31,7 @@ class Loaders:
     vocab_size: Callable[[], int]
     _: KW_ONLY
     grouped: bool  # whether a prompt's pairs are kept in one batch
-    in_use: bool  # if not, TRL's own loaders are left as they are
+    uses_own_collator: bool  # if not, TRL's own loaders are left as they are
     with_rows: bool  # whether the loss reads the data's own columns
     own_collator: PrefPadCollator | None = None
     _sampler: RankBatches | None = None
@@ -50,7 +50,7 @@ class Loaders:
         return dataset.remove_columns([name for name in dataset.column_names if name not in {*columns, FILE_ROW}])
 
     def adapted(self, loader: DataLoader[Any]) -> DataLoader[Any]:
-        if self.in_use:
+        if self.uses_own_collator:
             getattr(loader, "base_dataloader", loader).collate_fn = self.collate()
         return loader
 
@@ -125,7 +125,10 @@ class Loaders:
             return torch.randperm(len(dataset), generator=random).tolist()
 
         return RankBatches(
-            *(order, len(dataset), batch_size, args.world_size),
+            order,
+            len(dataset),
+            batch_size,
+            args.world_size,
             accumulation=args.gradient_accumulation_steps,
             costs=column(dataset, "tokens") if balanced else None,
             prompts=prompts if grouped else None,
@@ -146,7 +149,7 @@ def _saving_from_grouping(dataset: Dataset, batch_size: int) -> float:
         for start in range(0, min(len(order), 256), batch_size):
             rows = dataset.__getitems__(list(order[start : start + batch_size]))
             sides = [[*row.get("prompt_ids", ()), *row[key]] for row in rows for key in replies]
-            packed += Slots(packed=True).count([TokenSequence(np.array(ids), np.empty(0)) for ids in sides])
+            packed += Slots(packed=True).count([Sample(np.array(ids), np.empty(0)) for ids in sides])
             alone += sum(map(len, sides))
         return packed / alone
 

@@ -21,6 +21,7 @@ from prefpad.errors import PrefPadError
 from prefpad.models.weights import weights_fingerprint, weights_stamp
 from prefpad.notices import say, warn
 from prefpad.progress import tracked
+from prefpad.trainers.batches import KNOWN_KEYS, REFERENCE_KEYS, id_keys
 from prefpad.trainers.data import Encoded, column
 from prefpad.trainers.engines import Engines
 from prefpad.trainers.evaluation import WINDOW_PAIRS
@@ -32,12 +33,17 @@ class Precompute:
     trainer: Trainer
     engines: Engines
     loaders: Loaders
-    columns: tuple[str, ...]
     use_spare_memory: bool
     images: ImageEncoder | None
     _fingerprint: str | None = None
     _stamp: Hashable = None
     _computed: list[Dataset] = field(default_factory=list)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Where the log-probs go. KTO has none for KL rows unless its loss reads them."""
+        objective = self.engines.objective()
+        return REFERENCE_KEYS[objective.replies][: 2 if getattr(objective, "with_kl", True) else 1]
 
     def with_reference(self, dataset: Encoded, name: str, batch_size: int) -> Dataset:
         if not isinstance(dataset, Dataset):
@@ -57,7 +63,9 @@ class Precompute:
 
     def _cached(self, dataset: Dataset, name: str, batch_size: int) -> np.ndarray:
         """`[columns, rows]`. Rank 0 alone uses the cache and tells the others, so the nodes need no shared disk."""
-        trainer, weights, key = self.trainer, self._reference_fingerprint(), None
+        trainer = self.trainer
+        weights = self._reference_fingerprint()
+        key = None
         found: list[np.ndarray | None] = [None]
         with ranks.failing_together():
             if weights is not None and trainer.accelerator.is_main_process:
@@ -88,7 +96,8 @@ class Precompute:
         if self.trainer.is_deepspeed_enabled or compat.overridden(self.trainer, "compute_ref_log_probs"):
             return None
         reference = self.engines.reference
-        model, before = reference.runner.scorer.model, self._stamp
+        model = reference.runner.scorer.model
+        before = self._stamp
         self._stamp = weights_stamp(model, reference.adapter)
         if not ranks.everywhere(before in (None, self._stamp)):
             self._fingerprint = None
@@ -100,16 +109,17 @@ class Precompute:
         loaders = self.loaders
         if loaders.collates_itself:
             return ids_fingerprint(dataset)
-        collate, hasher, method = loaders.collate(), xxhash.xxh3_128(), self.engines.method()
+        collate = loaders.collate()
+        hasher = xxhash.xxh3_128()
         for row in loaders.needed_columns(dataset):  # the user's collator may cut or change what it is given
             batch = collate([row])
             if batch.error is not None:
                 raise PrefPadError(batch.error)
-            for kind in (key.removesuffix("input_ids") for key in method.id_keys(batch)):
+            for kind in (key.removesuffix("input_ids") for key in id_keys(batch)):
                 real = batch[f"{kind}attention_mask"].bool()
                 for part in (real.sum(1), batch[f"{kind}input_ids"][real], batch[f"{kind}completion_mask"][real]):
                     hasher.update(part.numpy().tobytes())
-            for key in sorted(batch.keys() - method.keys):  # it may go to the model
+            for key in sorted(batch.keys() - KNOWN_KEYS):  # it may go to the model
                 value = np.asarray(batch[key])
                 hasher.update(value.tobytes() if "pixel" in key else repr((key, value.tolist())).encode())
         return hasher.hexdigest()
@@ -130,18 +140,25 @@ class Precompute:
                 engine.destroy()
 
     def _compute(self, model: torch.nn.Module, dataset: Dataset, name: str, batch_size: int) -> np.ndarray:
-        trainer, accelerator, engines = self.trainer, self.trainer.accelerator, self.engines
+        trainer = self.trainer
+        accelerator = trainer.accelerator
+        engines = self.engines
         runner = engines.reference.runner
         engines.check([runner])
         ours = self.loaders.collates_itself and not compat.overridden(self.trainer, "compute_ref_log_probs")
-        if ours and runner.packed and not engines.plain and self.use_spare_memory:
+        if ours and runner.packed and not engines.uses_stock_trl and self.use_spare_memory:
             batch_size = max(batch_size, WINDOW_PAIRS)  # the engine divides it into passes that fit
 
         # On the engine a score does not depend on its batch, so the pairs of one prompt can go together.
-        order = np.arange(len(dataset)) if engines.plain else np.argsort(column(dataset, "prompt_key"), kind="stable")
+        order = (
+            np.arange(len(dataset))
+            if engines.uses_stock_trl
+            else np.argsort(column(dataset, "prompt_key"), kind="stable")
+        )
         sampler = RankBatches(lambda epoch: order.tolist(), len(dataset), batch_size, accelerator.num_processes)
         mine = list(sampler)[accelerator.process_index :: accelerator.num_processes]
-        loader, results = self.loaders.over(dataset, mine), []
+        loader = self.loaders.over(dataset, mine)
+        results = []
         with torch.no_grad(), compat.training_only(model, (), kernels=False), engines.serving([runner], fast=True):
             for pairs, batch in zip(mine, tracked(loader, f"Reference log-probs, {name} data", len(mine)), strict=True):
                 ranks.raise_together(batch.error)

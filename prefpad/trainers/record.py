@@ -12,11 +12,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 from prefpad.encode.saved import BaseWeights, ProbeScores, ReferenceModel, RunMethod, RunSettings
 from prefpad.encode.settings import EncodeSettings
 from prefpad.engine.check.training import without_a_trace
-from prefpad.methods.base import Method
-from prefpad.methods.stock import Reward
 from prefpad.models.identity import adapter_settings, base_weights, mismatch, probe_ids, quantization_of, score_probes
 from prefpad.models.runs import IN_MEMORY
 from prefpad.notices import warn
+from prefpad.objectives.base import Objective
+from prefpad.objectives.reward import Reward
 from prefpad.trainers.setup import Arguments
 
 _SETTINGS = (
@@ -29,7 +29,7 @@ _SETTINGS = (
 @dataclass
 class Recorder:
     trainer: Trainer
-    method: Callable[[], Method]
+    objective: Callable[[], Objective]
     tokenizer: PreTrainedTokenizerBase
     encoding: EncodeSettings | None
     base: BaseWeights
@@ -42,7 +42,8 @@ class Recorder:
 
     def record(self, *, probed: bool) -> RunSettings:
         """All ranks of a sharded model make this call."""
-        model, method = self.trainer.model, self.method()
+        model = self.trainer.model
+        objective = self.objective()
         if (adapter := getattr(model, "active_peft_config", None)) is not None and self.base.commit:
             adapter.revision = self.base.commit  # which peft saves, and loads the base model by
         if probed:
@@ -50,7 +51,7 @@ class Recorder:
         return RunSettings(
             self.encoding,
             quantization_of(model),
-            RunMethod(type(method).__name__.lower(), method.logs_mean, self.reference, self.settings()),
+            RunMethod(objective.name, objective.logs_mean, self.reference, self.settings()),
             self.base,
             adapter_settings(adapter),
             self._probes(self.trainer.model) if probed else None,
@@ -68,7 +69,7 @@ class Recorder:
 
     def mismatch(self, record: RunSettings) -> str | None:
         with self._probing(self.trainer.model) as (model, device):
-            return mismatch(model, record, device, reward=isinstance(self.method(), Reward))
+            return mismatch(model, record, device, reward=isinstance(self.objective(), Reward))
 
     def _probes(self, probed: PreTrainedModel) -> ProbeScores | None:
         if self._sharded and not self.trainer.state.global_step:  # the model cannot run before training has placed it
@@ -76,7 +77,7 @@ class Recorder:
         try:
             with self._probing(probed) as (model, device):
                 ids = probe_ids(self.tokenizer, model)
-                found = score_probes(model, ids, device, reward=isinstance(self.method(), Reward))
+                found = score_probes(model, ids, device, reward=isinstance(self.objective(), Reward))
             if not all(map(math.isfinite, found.scores)):
                 raise ValueError("a score is not finite")
         except Exception as error:  # whatever it is, the weights must still be saved

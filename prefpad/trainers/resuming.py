@@ -169,7 +169,7 @@ class Continuity:
         if args.auto_find_batch_size:  # the checkpoint's batch size is taken over
             stored.pop("the pairs in a step", None)
         settings, resplit = _settings_of(found, saved), self._split_differences(found)
-        if resplit and getattr(self.recorder.method(), "with_kl", False):
+        if resplit and getattr(self.recorder.objective(), "with_kl", False):
             stored.pop(_FINGERPRINT, None)  # it covers the KL rows, which follow the batch size
             moved = differences(stored, order) or f"{resplit}, and KTO takes its KL term from each batch"
         else:
@@ -192,7 +192,7 @@ class Continuity:
                 "start anew in another `output_dir`. To go on from its weights all the same, set `ignore_data_skip`."
             )
         now = {**self.recorder.settings(), "the model": self.recorder.base.name}
-        resplit = "" if self.recorder.method().movable else resplit
+        resplit = "" if self.recorder.objective().movable else resplit
         changed = "; ".join(filter(None, [moved or resplit, differences(settings, now)]))
         planned = args.max_steps if args.max_steps > 0 else per_epoch and math.ceil(args.num_train_epochs * per_epoch)
         if planned and (step > planned or (step == planned and changed)):

@@ -25,14 +25,12 @@ from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import MASK_COLUMNS, any_ends_with
 from prefpad.encode.tokens import origin_of
 from prefpad.engine.heads import RewardHead
-from prefpad.engine.passes import Scores
 from prefpad.errors import PrefPadError
-from prefpad.methods.base import Batch
-from prefpad.methods.stock import Reward
 from prefpad.models.framing import adding_nothing, framing_for_training, mark_segments, require_segments
 from prefpad.models.tokenizers import separate_pad_from_eos
 from prefpad.models.weights import base_model
 from prefpad.notices import say
+from prefpad.objectives.reward import Reward
 from prefpad.trainers.base import ComputeMetrics, Optimizers, PrefPadTrainer, default_config
 from prefpad.trainers.base_copy import save_base_copy
 from prefpad.trainers.batches import Collator, Columns
@@ -40,7 +38,8 @@ from prefpad.trainers.config import PrefPadRewardConfig
 from prefpad.trainers.data import DataLike, Encoded, MappedStream, Unread, column, mapped
 from prefpad.trainers.setup import Arguments, Processor
 
-_SIDES, _SCORES = ("chosen_ids", "rejected_ids"), ("score_chosen", "score_rejected")
+_SIDES = ("chosen_ids", "rejected_ids")
+_SCORES = ("score_chosen", "score_rejected")
 _DROPPED = ("prompt_ids", *MASK_COLUMNS)
 
 
@@ -51,7 +50,9 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
     overrides the config's setting.
     """
 
-    _head, _task, _reference_free = RewardHead(), "reward", True
+    _head = RewardHead()
+    _task = "reward"
+    _first_objective = Reward()
 
     def __init__(
         self,
@@ -88,14 +89,14 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         if data.recorded.as_chat:
             say("The reward model learned on its plain text as conversations, so call it with messages, also in GRPO.")
 
-    def _method(self) -> Reward:
-        return Reward(trl_loss=self._loss_of_scores)
-
-    def _loss_of_scores(self, batch: Batch, policy: Scores, reference: Scores | None) -> Tensor:
-        return RewardTrainer.compute_loss(self, compat.ReadyModel(outputs={"logits": policy.values}), dict(batch))
+    @property
+    def _trl_loss(self) -> compat.Forward:
+        return RewardTrainer.compute_loss
 
     def _before_trl(self, given: Arguments, blocks: ExitStack) -> None:
-        args, peft, given["processing_class"] = given["args"], given["peft_config"], self._parts.data.tokenizer
+        args = given["args"]
+        peft = given["peft_config"]
+        given["processing_class"] = self._parts.data.tokenizer
         if args.chat_template_path and self._parts.data.options.chat_template:
             raise PrefPadError("`chat_template` and `chat_template_path` are both set. Keep one.")
         if peft is not None and peft.task_type != "SEQ_CLS" and not _trains_head(peft, given["model"]):
@@ -104,7 +105,8 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         self._choose_framing(given)
 
     def _choose_framing(self, given: Arguments) -> None:
-        data, model = self._parts.data, given["model"]
+        data = self._parts.data
+        model = given["model"]
         source = given["train_dataset"].data if isinstance(given["train_dataset"], Unread) else given["train_dataset"]
         framing = getattr(given["args"], "framing", None) or framing_for_training(source, model.config, data.tokenizer)
         data.settings = self._parts.checkpoints.recorder.encoding = replace(data.settings, framing=framing)
@@ -113,8 +115,10 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
             mark_segments(base_model(model), data.tokenizer)
 
     def _after_trl(self) -> None:
-        adapted, tokenizer, data = is_peft_model(self.model), self._parts.data.tokenizer, self.train_dataset
-        base, images = base_model(self.model), self._parts.data.images
+        tokenizer = self._parts.data.tokenizer
+        images = self._parts.data.images
+        data = self.train_dataset
+        base = base_model(self.model)
         if images is not None and self._parts.data.has_images:
             self.processing_class = images.processor  # TRL takes only a tokenizer, and this is what gets saved
             reentrant = (self.args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
@@ -123,7 +127,11 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         if not hasattr(base, "score"):  # only a decoder is read at its last token that is not padding
             return
         # An adapter may be put on the original base model, so it keeps that pad token wherever this does no harm.
-        if not adapted or not isinstance(data, Dataset) or any_ends_with(data, tokenizer.pad_token_id):
+        if (
+            not is_peft_model(self.model)
+            or not isinstance(data, Dataset)
+            or any_ends_with(data, tokenizer.pad_token_id)
+        ):
             separate_pad_from_eos(tokenizer, self._parts.data.vocab_size())
             base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 

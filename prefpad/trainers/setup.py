@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import torch
 from accelerate.utils import extract_model_from_parallel, is_compiled_module, is_peft_model
 from peft import PeftConfig, PeftModel, get_peft_model
-from torch import Tensor
 from transformers import (
     BitsAndBytesConfig,
     PreTrainedModel,
@@ -20,11 +19,9 @@ from transformers import (
 
 from prefpad import compat, ranks
 from prefpad.collate.collator import PrefPadCollator
-from prefpad.collate.pad import round_up
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.render import use_chat_template
 from prefpad.encode.saved import REFERENCE
-from prefpad.engine.logprobs import LogitMap, TokenScores, chunked_head
 from prefpad.engine.tower import both_ways
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import (
@@ -102,7 +99,7 @@ def keep_adapter_precise(model: PreTrainedModel | PeftModel, args: TrainingArgum
     return restore
 
 
-def suit_gradient_scaler(trainer: Trainer) -> None:
+def upcast_trainable_fp16(trainer: Trainer) -> None:
     """The scaler refuses fp16 gradients. peft widens an adapter's own weights, but not a trained head or bias."""
     narrow = [weight for weight in trainer.model.parameters() if weight.requires_grad and weight.dtype == torch.float16]
     if not narrow or trainer.accelerator.scaler is None or trainer.is_fsdp_enabled:
@@ -121,30 +118,6 @@ def put_on_device(trainer: Trainer) -> None:
     placed_by_others = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_model_parallel
     if not placed_by_others and all(weight.is_cpu for weight in trainer.model.parameters()):
         compat.move_to_device(trainer)
-
-
-def fastest_head(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, logit_map: LogitMap, statistics: bool = True
-) -> TokenScores:
-    """TRL's head is a Triton kernel on a GPU. Elsewhere, or with a padded vocabulary, ours is used."""
-    head = trl_head if hidden.device.type in ("cuda", "xpu") and logit_map.vocabulary is None else chunked_head
-    return head(hidden, weight, bias, targets, logit_map, statistics)
-
-
-def trl_head(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, logit_map: LogitMap, statistics: bool = True
-) -> TokenScores:
-    """The kernel always takes its statistics, so that the policy and the reference round alike."""
-    from trl.kernels import ChunkedLogProbFunction  # in TRL 1.15 this needs Triton, which a CPU's PyTorch lacks
-
-    temperature, columns_at_once = 1.0, min(1 << 15, round_up(len(weight), 128))
-    # Triton launches on the current device, and a `device_map` may have put the head on another.
-    with torch.accelerator.device_index(hidden.device.index):
-        outputs: tuple[Tensor, ...] = ChunkedLogProbFunction.apply(
-            *(hidden, weight, bias, targets, temperature, columns_at_once),
-            *(logit_map.softcap, logit_map.scale, TokenScores._fields),
-        )
-    return TokenScores(*outputs[: 5 if statistics else 1])
 
 
 def _model(

@@ -1,42 +1,33 @@
-"""An optimizer step: in shared passes on the engine, or one micro-batch at a time through code that must see each.
+"""An optimizer step: on the `Learner`, or one micro-batch at a time through code that must see each."""
 
-A micro-batch that is too large takes several passes, yet its loss is always shown all of it, with the other passes'
-scores as constants. Each pass then gives exactly its own examples' part of the gradient, and the last one gives the
-loss and the metrics of the whole micro-batch.
-"""
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from enum import Enum, auto
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
-
-import numpy as np
 import torch
-from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.training_args import OptimizerNames
 
 from prefpad import compat, ranks
+from prefpad.core.groups import Group
 from prefpad.data.records import Origin
 from prefpad.engine.memory.plan import reserved_bytes
-from prefpad.engine.passes import Scores, upload
-from prefpad.engine.step import Step
 from prefpad.errors import PrefPadError
-from prefpad.methods.base import Batch, Method
 from prefpad.models.sharding import uses_fsdp2
 from prefpad.models.weights import local_part
 from prefpad.notices import say, warn
-from prefpad.packing.sequences import Sequences
-from prefpad.trainers.batches import raise_errors_of, read_everywhere
+from prefpad.objectives.base import Scored
+from prefpad.trainers.batches import Batch, count_groups, id_keys, raise_errors_of
 from prefpad.trainers.engines import Engines
-from prefpad.trainers.losses import FiniteZero, Losses
+from prefpad.training.learner import Evaluated, Loop, Update, logged_metrics
 
 StockStep = Callable[[nn.Module, Batch], Tensor]
-ScoreAhead = Callable[[list[Batch], list[Sequences]], tuple[list[Batch], list[Sequences]]]
 
 _MOST_SKIPS = 10  # steps in a row whose loss is not finite, under a gradient scaler
 _COUPLED = (
@@ -45,61 +36,46 @@ _COUPLED = (
 )
 
 
-class RankWeight(NamedTuple):
-    """A micro-batch's weight on this rank. It is 1 unless the ranks have `uneven` numbers of examples."""
-
-    value: float
-    uneven: bool
-
-
-@dataclass
-class SplitCheck:
-    """Dividing a micro-batch is exact if no example's gradient depends on the others' scores. This finds that out."""
-
-    applied: Tensor | None = None  # the loss's gradient at each score, in the pass that computed that score
-    final: Tensor | None = None  # the same in the last pass, where all scores are known
-
-    def watch(self, rows: list[int], scores: Tensor) -> None:
-        (index,) = upload(scores.device, np.array(rows))
-
-        def note(gradient: Tensor) -> None:
-            applied = torch.zeros_like(gradient) if self.applied is None else self.applied
-            self.applied, self.final = applied.index_copy_(0, index, gradient[index]), gradient
-
-        scores.register_hook(note)
-
-    def exact(self) -> bool:
-        """A gradient that is not finite passes here, and is dealt with at the end of the step."""
-        if self.applied is None or self.final is None:
-            return True
-        close = (self.applied - self.final).abs().amax() <= 1e-5 * self.final.abs().amax()
-        return bool(close | ~self.final.isfinite().all())
+class Mode(Enum):
+    FAST = auto()  # the `Learner` runs our objective on all of a step's micro-batches
+    SERVED = auto()  # TRL's `training_step` runs on each, and the engine answers the calls of the model
+    STOCK = auto()  # TRL alone
 
 
-class Outcome(NamedTuple):
-    loss: Tensor
-    scored: list[tuple[Sequences, Scores]]  # by the policy and by the reference, for naming a row that is at fault
-    splits: list[SplitCheck]
+class Decision(NamedTuple):
+    mode: Mode
+    reason: str | None = None  # why it is not the fast one
 
 
 class Steps:
-    def __init__(
-        self, trainer: Trainer, engines: Engines, method: Callable[[], Method], score_ahead: ScoreAhead
-    ) -> None:
-        self.trainer, self.engines, self.method, self.score_ahead = trainer, engines, method, score_ahead
-        self.losses = Losses(trainer)
+    def __init__(self, trainer: Trainer, engines: Engines) -> None:
+        self.trainer = trainer
+        self.engines = engines
         self.totals: Counter[str] = Counter()
-        self._coupled = self._ends_with_dummy = False
+        self._rescores = False
+        self._ends_with_dummy = False
+        self._on_dummy = False  # while code that sees each micro-batch has one
         self.begin_run()
 
     def begin_run(self) -> None:
-        self._waiting, self._accumulated, self._skipped = list[Batch](), list[Batch](), list[int]()
-        self._planned = self._steps_in_backward = False
+        self._waiting: list[Batch] = []
+        self._accumulated: list[Batch] = []
+        self._skipped: list[int] = []
+        self._planned = False
+        self._steps_in_backward = False
+
+    def decide(self) -> Decision:
+        """The one place where a trainer's mode is decided."""
+        if self.engines.uses_stock_trl:
+            return Decision(Mode.STOCK, "training takes TRL's own path")
+        reason = self._why_served()
+        return Decision(Mode.FAST if reason is None else Mode.SERVED, reason)
 
     def may_move_examples(self) -> bool:
         """Whether ranks may swap examples to even out their work. A subclass's loss may depend on who has which."""
-        own_loss = compat.overridden(self.trainer, *compat.LOSS_METHODS)
-        return self.method().movable and not own_loss and self.engines.scores_rows_alone
+        engines = self.engines
+        own_loss = compat.overridden(self.trainer, *compat.LOSS_METHODS) or engines.why_trls_loss()
+        return engines.objective().movable and not own_loss and engines.scores_rows_alone
 
     def expect(self, batches: list[Batch]) -> None:
         """These are the next step's micro-batches. If nothing has to see each, all are run when the last one comes."""
@@ -107,12 +83,12 @@ class Steps:
         self._ends_with_dummy = bool(batches) and getattr(batches[-1], "dummy", False)
         self._plan()
         self.engines.require_even_images(batches)
-        self._waiting = list(batches) if self._why_not_merged() is None else []
+        self._waiting = list(batches) if self.decide().mode is Mode.FAST else []
 
     def training_step(self, model: nn.Module, inputs: Batch, stock: StockStep) -> Tensor:
         trainer = self.trainer
         if any(inputs is batch for batch in self._waiting[:-1]):
-            return torch.zeros((), device=trainer.args.device).as_subclass(FiniteZero)
+            return torch.zeros((), device=trainer.args.device).as_subclass(_FiniteZero)
         if self._waiting and inputs is self._waiting[-1]:
             batches = self._waiting
         else:
@@ -122,19 +98,70 @@ class Steps:
         model.train()  # before the fused operations go in, because transformers applies its Hub kernels anew here
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
-        if self.engines.plain:
-            outcome, tokens = self._attempt(model, batches, stock), None
+        tokens = None
+        if self.engines.uses_stock_trl:
+            update = self._attempt(model, batches, stock)
         else:
-            outcome, tokens = self._until_it_works(model, batches, stock)
+            update, tokens = self._run_with_retries(model, batches, stock)
         self._accumulated = [] if trainer.accelerator.sync_gradients else [*self._accumulated, *batches]
-        self._conclude(batches, outcome, tokens)
-        return outcome.loss
+        self._conclude(batches, update, tokens)
+        self._record(update.batches)
+        return update.loss
 
-    def _until_it_works(self, model: nn.Module, batches: list[Batch], stock: StockStep) -> tuple[Outcome, int]:
+    def loss_of(self, scored: Scored) -> Tensor:
+        """One micro-batch's mean loss, for an evaluation or for code that must see each. Its metrics are logged."""
+        objective = self.engines.objective()
+        loss = objective(scored)
+        real = 0 if self._on_dummy else len(scored.groups)
+        state = self.trainer.accelerator.gradient_state
+        # An evaluation's last batch is filled up with repeated examples. TRL counts them in its own losses' metrics.
+        if not self.trainer.model.training and state.end_of_dataloader and state.remainder > 0 and not objective.in_trl:
+            real = state.remainder - self.trainer.accelerator.process_index * len(scored.groups)
+        groups = [replace(group, filler=number >= real) for number, group in enumerate(scored.groups)]
+        self._record([Evaluated(replace(scored, groups=groups), loss)])
+        return loss.total / max(objective.count(scored.groups), 1)
+
+    def _record(self, batches: Sequence[Evaluated]) -> None:
+        for metrics in logged_metrics(batches) if batches else ():
+            compat.record_metrics(self.trainer, metrics)
+
+    def _why_served(self) -> str | None:
+        trainer = self.trainer
+        if names := compat.overridden(trainer, *compat.BATCH_METHODS, *compat.LOOP_METHODS):
+            return f"{type(trainer).__name__} overrides `{names[0]}`"
+        if reason := self.engines.why_trls_loss():
+            return reason
+        for callback in trainer.callback_handler.callbacks:
+            if getattr(callback.on_substep_end, "__func__", None) is not TrainerCallback.on_substep_end:
+                return f"{type(callback).__name__} has an `on_substep_end`"
+        if trainer.is_deepspeed_enabled or self._steps_in_backward:
+            return "the optimizer steps inside the backward pass"
+        return None if ranks.data_parallel(trainer.accelerator) else "the run is not plain data parallelism"
+
+    def _plan(self) -> None:
+        """The plan is made at a run's first step, when the optimizer and the wrappers hold their memory."""
+        self.engines.check()
+        if self.engines.uses_stock_trl or (self._planned and self.engines.policy.training_plan is not None):
+            return
+        trainer = self.trainer
+        runner = self.engines.policy
+        self._planned = True
+        self.engines.forget_unused()
+        lomo = trainer.args.optim in (OptimizerNames.LOMO, OptimizerNames.ADALOMO)
+        self._steps_in_backward = lomo or compat.steps_in_backward(trainer.model)
+        has_state = bool(getattr(trainer.optimizer, "state", None))
+        plan = runner.plan_training(reserved_bytes(trainer.model.parameters(), has_state))
+        reason = self.decide().reason or (None if runner.packed else "they are padded")
+        merging = f"Micro-batches run one at a time, because {reason}" if reason else "Micro-batches share passes"
+        say(f"{merging}: {plan}." if trainer.args.gradient_accumulation_steps > 1 else f"{plan[0].upper()}{plan[1:]}.")
+
+    def _run_with_retries(self, model: nn.Module, batches: list[Batch], stock: StockStep) -> tuple[Update, int]:
         """The step starts over if memory runs out, or if dividing a micro-batch was not exact. Counts its tokens."""
-        runner, restore_metrics, again = self.engines.policy, compat.metrics_snapshot(self.trainer), list[Batch]()
+        runner = self.engines.policy
+        restore_metrics = compat.metrics_snapshot(self.trainer)
+        again: list[Batch] = []
 
-        def attempt() -> tuple[Outcome, int]:
+        def attempt() -> tuple[Update, int]:
             for earlier in again:
                 self._attempt(model, [earlier], stock)
                 restore_metrics()
@@ -146,144 +173,99 @@ class Steps:
             restore_metrics()
             model.zero_grad(set_to_none=True)
 
-        run = partial(runner.retrying, attempt, training=True, divisible=not self.method().coupling, undo=undo)
-        with self.engines.serving(fast=True):
-            outcome, tokens = attempt() if self._steps_in_backward else run()  # an update cannot be taken back
-            # Every rank divides the same micro-batches, so either all of them make this collective call or none does.
-            if not outcome.splits or ranks.everywhere(all(split.exact() for split in outcome.splits)):
-                return outcome, tokens
-            warn(_COUPLED)
-            self._coupled = True
-            undo()
-            return run()
+        divisible = not self.engines.objective().coupling
+        run = partial(runner.retrying, attempt, training=True, divisible=divisible, undo=undo)
+        update, tokens = attempt() if self._steps_in_backward else run()  # an update cannot be taken back
+        if update.exact:
+            return update, tokens
+        warn(_COUPLED)
+        self._rescores = True
+        undo()
+        return run()
 
-    def _why_not_merged(self) -> str | None:
-        """Why each micro-batch must go through TRL's own `training_step`, or None."""
-        trainer = self.trainer
-        if self.engines.plain:
-            return "training takes TRL's own path"
-        if names := compat.overridden(trainer, *compat.BATCH_METHODS, *compat.LOOP_METHODS):
-            return f"{type(trainer).__name__} overrides `{names[0]}`"
-        if self._coupled:
-            return "the loss couples the pairs of a batch that is split"
-        for callback in trainer.callback_handler.callbacks:
-            if getattr(callback.on_substep_end, "__func__", None) is not TrainerCallback.on_substep_end:
-                return f"{type(callback).__name__} has an `on_substep_end`"
-        if trainer.is_deepspeed_enabled or self._steps_in_backward:
-            return "the optimizer steps inside the backward pass"
-        return None if ranks.data_parallel(trainer.accelerator) else "the run is not plain data parallelism"
-
-    def _plan(self) -> None:
-        """The plan is made at a run's first step, when the optimizer and the wrappers hold their memory."""
-        self.engines.check()
-        if self.engines.plain or (self._planned and self.engines.policy.training_plan is not None):
-            return
-        trainer, runner, self._planned = self.trainer, self.engines.policy, True
-        self.engines.forget_unused()
-        lomo = trainer.args.optim in (OptimizerNames.LOMO, OptimizerNames.ADALOMO)
-        self._steps_in_backward = lomo or compat.steps_in_backward(trainer.model)
-        has_state = bool(getattr(trainer.optimizer, "state", None))
-        plan = runner.plan_training(reserved_bytes(trainer.model.parameters(), has_state))
-        reason = self._why_not_merged() or (None if runner.packed else "they are padded")
-        merging = f"Micro-batches run one at a time, because {reason}" if reason else "Micro-batches share passes"
-        say(f"{merging}: {plan}." if trainer.args.gradient_accumulation_steps > 1 else f"{plan[0].upper()}{plan[1:]}.")
-
-    def _attempt(self, model: nn.Module, batches: list[Batch], stock: StockStep) -> Outcome:
-        trainer, counts = self.trainer, self._examples(batches)
-        weights = [
-            RankWeight(mine * len(everyone) / everyone.sum(), len(set(everyone)) > 1)
-            for mine, everyone in zip(counts, ranks.gather(counts).T, strict=True)
-        ]
-        if uses_fsdp2(trainer):
+    def _attempt(self, model: nn.Module, batches: list[Batch], stock: StockStep) -> Update:
+        if self._uses_fsdp2:
             model.set_requires_gradient_sync(True)  # type: ignore[operator]  # or each rank keeps whole gradients
-        if self._why_not_merged() is None and (read := read_everywhere(batches, self.method())) is not None:
-            return self._on_the_engine(model, *self.score_ahead(batches, read), weights)
-        losses = []
-        for number, (batch, weight) in enumerate(zip(batches, weights, strict=True), 1):
-            weighting = compat.weighting_loss(trainer, weight.value) if weight.uneven else nullcontext()
-            with weighting, self._reducing(model, number == len(batches)), self._gathering(weight):
-                losses.append(stock(model, batch))
-        return Outcome(torch.stack(losses).sum(), [], [])
+        counts = self._examples(batches)
+        if self.decide().mode is not Mode.FAST or (read := self.engines.read_everywhere(batches)) is None:
+            with self.engines.serving(fast=True):
+                return Update(self._one_at_a_time(model, batches, counts, stock), [])
+        marked = [
+            [replace(group, filler=not count) for group in batch] for batch, count in zip(read, counts, strict=True)
+        ]
+        return self._on_the_learner(model, marked)
 
-    def _on_the_engine(
-        self, model: nn.Module, batches: list[Batch], read: list[Sequences], weights: list[RankWeight]
-    ) -> Outcome:
-        trainer, method, engines, runner = self.trainer, self.method(), self.engines, self.engines.policy
-        losses = self.losses
-        assert runner.training_plan is not None
-        options = {"merge": engines.packed, "divide": method.coupling is None, "routers": method.routers}
-        step, references = Step(runner, read, runner.training_plan, **options), []
-        if method.needs_reference:
-            references = step.reference_scores(engines.reference, remember=engines.will_reuse_reference())
-        batches = [losses.batch(method, batch) for batch in batches]
-        references = [losses.scores(method, scores) for scores in references]
-        scored = list(zip(read, references, strict=False))
-        total, splits = torch.zeros((), device=trainer.args.device), defaultdict[int, SplitCheck](SplitCheck)
-        run = partial(runner.run, through=model, statistics=True)
-        passes = step.walk(lambda work: losses.arrived(method, run(work)))
-        for planned in step.passes:
-            restore_metrics = None if planned.slices[-1].last else compat.metrics_snapshot(trainer)
-            reducing = self._reducing(model, planned is step.passes[-1])
-            with reducing, trainer.maybe_activation_offload_context, losses.training_pass():
-                terms = []
-                for held, policy in next(passes).items():
-                    number, weight = held.batch, weights[held.batch]
-                    if held.rows is not None and held.counts and policy.values.requires_grad:
-                        splits[number].watch(held.rows, policy.values)
-                    with self._gathering(weight):
-                        loss = losses.loss(method, batches[number], policy, references[number] if references else None)
-                    terms.append(loss * (weight.value * held.counts / trainer.current_gradient_accumulation_steps))
-                    if held.last:
-                        scored.append((read[number], policy.detached()))
-                losses.backward(loss := torch.stack(terms).sum())
-            if restore_metrics is None:
-                total += losses.to_device(loss)
-            else:
-                restore_metrics()
+    def _on_the_learner(self, model: nn.Module, batches: list[list[Group]]) -> Update:
+        trainer = self.trainer
+
+        @contextmanager
+        def around_pass(is_last: bool) -> Iterator[None]:
+            with self._reducing(model, is_last), trainer.maybe_activation_offload_context:
+                yield
+
+        accumulation = trainer.current_gradient_accumulation_steps
+        loop = Loop(model, trainer.accelerator.backward, around_pass, accumulation, self.engines.will_reuse_reference())
+        update = replace(self.engines.learner(), rescores=self._rescores).forward_backward(batches, loop)
         if (every := trainer.args.torch_empty_cache_steps) and trainer.state.global_step % every == 0:
             clear_device_cache()
-        return Outcome(total, scored, list(splits.values()))
+        return update
+
+    def _one_at_a_time(self, model: nn.Module, batches: list[Batch], counts: list[int], stock: StockStep) -> Tensor:
+        """Where the ranks have different numbers of examples, each one's loss is weighted by its share."""
+        losses = []
+        for batch, mine, everyone in zip(batches, counts, ranks.gather(counts).T, strict=True):
+            self._on_dummy = not mine
+            weight = mine * len(everyone) / everyone.sum()
+            uneven = compat.with_uneven_ranks(self.trainer, weight) if len(set(everyone)) > 1 else nullcontext()
+            with uneven, self._reducing(model, batch is batches[-1]):
+                losses.append(stock(model, batch))
+        self._on_dummy = False
+        return torch.stack(losses).sum()
+
+    @cached_property
+    def _uses_fsdp2(self) -> bool:
+        return uses_fsdp2(self.trainer)
 
     def _examples(self, batches: list[Batch]) -> list[int]:
         """A rank that has run out of data gets a dummy micro-batch, which counts as empty.
 
         That always comes last in its step, so we find it by its position if a subclass has rebuilt it.
         """
-        last, replies = self._ends_with_dummy and self.trainer.accelerator.sync_gradients, self.method().replies
-        sizes = [
-            len(b["input_ids"]) // replies if "input_ids" in b else len(getattr(b, "origins", ())) for b in batches
-        ]
-        dummies = [getattr(batch, "dummy", False) or (last and batch is batches[-1]) for batch in batches]
-        return [0 if dummy else max(size, 1) for size, dummy in zip(sizes, dummies, strict=True)]
+        ends_with_dummy = self._ends_with_dummy and self.trainer.accelerator.sync_gradients
+        replies = self.engines.objective().replies
+        counts = []
+        for batch in batches:
+            dummy = getattr(batch, "dummy", False) or (ends_with_dummy and batch is batches[-1])
+            counts.append(0 if dummy else max(count_groups(batch, replies), 1))
+        return counts
 
     def _reducing(self, model: nn.Module, last: bool) -> AbstractContextManager[None]:
         """DDP reduces gradients in the last pass alone. FSDP does in each, so that they stay sharded."""
         return nullcontext() if last or self.trainer.is_fsdp_enabled else self.trainer.accelerator.no_sync(model)
 
-    def _gathering(self, weight: RankWeight) -> AbstractContextManager[None]:
-        return compat.gathering_unevenly(self.trainer, weight.value > 0) if weight.uneven else nullcontext()
-
-    def _conclude(self, batches: list[Batch], outcome: Outcome, tokens: int | None) -> None:
+    def _conclude(self, batches: list[Batch], update: Update, tokens: int | None) -> None:
         """Count what was computed, and let no rank apply a loss or a gradient that is not finite."""
-        trainer, method, scaler = self.trainer, self.method(), self.trainer.accelerator.scaler
+        trainer = self.trainer
+        scaler = trainer.accelerator.scaler
         scaled = scaler is not None and scaler.is_enabled()  # a scaler expects infinite gradients, and skips them
         watched = trainer.model.parameters() if trainer.accelerator.sync_gradients and not scaled else ()
         gradients = [
             part for weight in watched if weight.grad is not None and (part := local_part(weight.grad)).numel()
         ]
-        largest = torch.nn.utils.get_total_norm(gradients, torch.inf).to(outcome.loss.device) if gradients else 0
-        finite = bool((outcome.loss + 0 * largest).isfinite())
-        padded = sum(batch[key].numel() for batch in batches for key in method.id_keys(batch))
+        largest = torch.nn.utils.get_total_norm(gradients, torch.inf).to(update.loss.device) if gradients else 0
+        finite = bool((update.loss + 0 * largest).isfinite())
+        padded = sum(batch[key].numel() for batch in batches for key in id_keys(batch))
         mine = [padded if tokens is None else tokens, padded, sum(self._examples(batches)), not finite]
         *counts, bad = ranks.gather(mine).sum(axis=0).tolist()
-        names = ("tokens/computed", "tokens/padded", "pairs" if method.replies == 2 else "examples")
+        names = ("tokens/computed", "tokens/padded", f"{self.engines.objective().noun}s")
         self.totals.update(dict(zip(names, counts, strict=True)))
         if not bad:
             return
-        step, bad_loss = trainer.state.global_step + 1, not outcome.loss.isfinite()
-        what = f"The loss is {outcome.loss.item()}" if bad_loss else "The gradient is not finite"
-        found = (bad_loss, not finite, f"{what} at step {step}, on {_suspects(batches, outcome.scored)}.")
-        *_, problem = max(gather_object([found]), key=lambda told: told[:2])
+        step = trainer.state.global_step + 1
+        bad_loss = not update.loss.isfinite()
+        what = f"The loss is {update.loss.item()}" if bad_loss else "The gradient is not finite"
+        found = (bad_loss, not finite, f"{what} at step {step}, on {self._suspects(batches, update)}.")
+        *_, problem = max(ranks.gather_objects(found), key=lambda told: told[:2])
         streak = len({step, *self._skipped} & set(range(step - _MOST_SKIPS + 1, step + 1)))
         if not scaled or streak == _MOST_SKIPS:
             raise PrefPadError(
@@ -297,12 +279,23 @@ class Steps:
             self.totals["steps/skipped"] += 1
             warn(f"{problem} The gradient scaler skips this step.")
 
+    def _suspects(self, batches: list[Batch], update: Update) -> str:
+        """The rows with a score that is not finite, or all of them if each score is."""
+        origins: list[Origin] = []
+        for scored, _ in update.batches:
+            values = scored.policy.values if scored.reference is None else scored.policy.values + scored.reference
+            sizes = [int(self.engines.head.sizes(group.samples).sum()) for group in scored.groups]
+            parts = zip(scored.groups, values.isfinite().cpu().split(sizes), strict=True)
+            origins += [group.origin for group, finite in parts if not finite.all()]
+        origins = origins or [origin for batch in batches for origin in getattr(batch, "origins", ())]
+        return "; ".join(dict.fromkeys(map(str, origins))) or "this batch"
 
-def _suspects(batches: list[Batch], scored: list[tuple[Sequences, Scores]]) -> str:
-    """The rows with a score that is not finite, or all of them if each score is."""
-    origins: list[Origin] = []
-    for sequences, scores in scored:
-        bad = ~scores.values.isfinite().all(-1).cpu().numpy()
-        origins += [example.origin for example in sequences.examples if bad[list(example.rows)].any()]
-    origins = origins or [origin for batch in batches for origin in getattr(batch, "origins", ())]
-    return "; ".join(dict.fromkeys(map(str, origins))) or "this batch"
+
+class _FiniteZero(Tensor):
+    """The loss of a micro-batch that has not run yet. The Trainer would ask the device whether it is finite."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.isnan, torch.isinf):
+            return torch.tensor(False)
+        return Tensor.__torch_function__(func, (), args, kwargs)

@@ -15,8 +15,8 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from prefpad import compat
 from prefpad.compat import Forward
-from prefpad.methods.base import Batch
 from prefpad.models.precision import keeping_tf32
+from prefpad.trainers.batches import Batch
 from prefpad.trainers.checkpoints import Checkpoints
 from prefpad.trainers.data import DataLike, Encoded, TrainerData
 from prefpad.trainers.encoding import RunEncoding
@@ -84,7 +84,7 @@ class Overrides(Trainer):
         return self._parts.encoding.with_reference(dataset, name, batch_size)
 
     def _remove_unused_columns(self, dataset: Dataset, description: str | None = None) -> Dataset:
-        if not self._parts.loaders.in_use:
+        if not self._parts.loaders.uses_own_collator:
             return super()._remove_unused_columns(dataset, description)
         return self._parts.loaders.needed_columns(dataset)
 

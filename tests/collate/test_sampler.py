@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefpad.collate.sampler import RankBatches, balance, grouped_order, hold_out
+from prefpad.core.tree import merge_neighbours
 from prefpad.data import open_source
 from prefpad.data.counts import RowCounts
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.settings import EncodeSettings
 from prefpad.encode.table import to_row
-from prefpad.packing.partition import merge_neighbours
 from tests.encode.samples import SMOL, real_tokenizer
 
 PROMPTS = st.lists(st.integers(0, 9), min_size=1, max_size=50).map(np.array)

@@ -9,7 +9,7 @@ from prefpad import PrefPadError, load_pairs
 from prefpad.cli import app
 from prefpad.data import open_source
 from prefpad.data.counts import RowCounts
-from prefpad.methods.kto_weights import MOST_RATIO, Weights, suitable_weights, weight_ratio
+from prefpad.objectives.kto_weights import MOST_RATIO, Weights, suitable_weights, weight_ratio
 from tests.data.samples import assistant, system, user, write
 
 Q, A = user("Q"), assistant("A")

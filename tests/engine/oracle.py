@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
+from prefpad.core.groups import groups_of
 from prefpad.encode.tokens import TokenExample
 from prefpad.engine.check.layout import SelfCheck
 from prefpad.engine.check.probes import Probes
@@ -11,7 +12,6 @@ from prefpad.engine.heads import RewardHead, TokenHead
 from prefpad.engine.logprobs import chunked_head
 from prefpad.engine.passes import Pass
 from prefpad.engine.scorer import Layout, Scorer
-from prefpad.methods.pairs import pair_sequences
 from tests.tiny import logp_alone, reward_alone, tiny_tokenizer
 from tests.trainers.twins import assert_same_gradients
 
@@ -51,16 +51,18 @@ def chosen_layout(model, task="dpo", head=chunked_head):
 
 
 def one_pass(scorer, pairs):
-    return scorer.run(Pass(pair_sequences(pairs), None)).values
+    """Each reply's score, pair after pair."""
+    work = Pass(groups_of(pairs), None)
+    return torch.stack([own.sum() for own in scorer.run(work).values.split(scorer.head.sizes(work.samples).tolist())])
 
 
 def batched(scorer):
     with scorer.fusions.applied():
-        return _with_gradients(scorer.model, one_pass(scorer, branching_pairs()).sum(-1))
+        return _with_gradients(scorer.model, one_pass(scorer, branching_pairs()))
 
 
 def alone(model, task):
-    sides = [(p.prompt.tolist(), p.replies[side].tolist()) for side in (0, 1) for p in branching_pairs()]
+    sides = [(p.prompt.tolist(), p.replies[side].tolist()) for p in branching_pairs() for side in (0, 1)]
     scores = [logp_alone(model, p, reply) if task == "dpo" else reward_alone(model, p + reply) for p, reply in sides]
     return _with_gradients(model, torch.stack(scores))
 

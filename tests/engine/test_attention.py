@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from prefpad.core.tree import plan_tree
 from prefpad.engine import attention
 from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.check import layout as check
@@ -16,7 +17,6 @@ from prefpad.engine.check.probes import Probes
 from prefpad.engine.flash import flash
 from prefpad.engine.heads import TokenHead
 from prefpad.engine.scorer import Layout, Scorer
-from prefpad.packing.tree import plan_tree
 from tests.engine.contract import flash_on_the_cpu
 from tests.engine.oracle import assert_equals_alone, chosen_layout
 from tests.tiny import tiny_model

@@ -8,7 +8,7 @@ import torch
 from prefpad.engine import logprobs
 from prefpad.engine.logprobs import LogitMap, chunked_head, scores_from_logits
 from prefpad.stack import release
-from prefpad.trainers.setup import trl_head
+from prefpad.trainers.engines import trl_head
 
 TRITON_ONLY = release("trl") == (1, 15) and not os.environ.get("TRITON_INTERPRET")
 

@@ -5,10 +5,10 @@ import torch
 from transformers import PreTrainedModel
 from transformers.integrations import liger
 
+from prefpad.core.tree import plan_tree
 from prefpad.engine.check.probes import Probes
 from prefpad.engine.heads import TokenHead
 from prefpad.engine.scorer import Layout, Scorer
-from prefpad.packing.tree import plan_tree
 from tests.engine.oracle import assert_equals_alone, chosen_layout
 from tests.tiny import tiny_model
 from tests.trainers.twins import build

@@ -11,14 +11,14 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from prefpad.compat import with_forwards
+from prefpad.core.groups import groups_of
+from prefpad.core.paths import group_by_length, lay_out
+from prefpad.core.tree import plan_tree
 from prefpad.encode.tokens import TokenExample
 from prefpad.engine import unfold
 from prefpad.engine.fusions import compiled_layers
 from prefpad.engine.passes import Pass
 from prefpad.engine.scorer import Layout
-from prefpad.methods.pairs import pair_sequences
-from prefpad.packing.paths import group_by_length, lay_out
-from prefpad.packing.tree import plan_tree
 from tests.engine.oracle import HYBRIDS, LAYOUTS, assert_equals_alone, branching_pairs, chosen_layout, one_pass
 from tests.stacks import checkpoint_activations
 from tests.tiny import tiny_model
@@ -163,7 +163,7 @@ def test_routers_on_the_distinct_tokens_give_the_load_balancing_loss_of_the_padd
     scorer, losses = chosen_layout(tiny_model("mixtral"))[0], []
     for layout in (Layout.PADDED, Layout.UNFOLDED):
         scorer.use(layout)
-        losses.append(scorer.run(Pass(pair_sequences(branching_pairs()), 8, [3, 5])).aux_loss)
+        losses.append(scorer.run(Pass(groups_of(branching_pairs()), 8, [3, 5])).aux_loss)
     torch.testing.assert_close(*losses)
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from prefpad.core.tree import plan_tree
 from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.check.kernel import attention_by_path
 from prefpad.engine.flash import find_varlen
-from prefpad.packing.tree import plan_tree
 from tests import simcuda
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parity]

@@ -13,12 +13,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM
 
 from prefpad import PrefPadCollator
+from prefpad.core.tree import plan_tree
 from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.flash import find_varlen
 from prefpad.engine.unfold import Paths
 from prefpad.models.gather_check import GatherCheck
 from prefpad.models.sharding import gather_packed_as_bytes
-from prefpad.packing.tree import plan_tree
 from tests.encode.samples import write_rows
 from tests.gpu.cases import ON_GPU, quantized, trainer_for
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from prefpad.engine.scorer import Layout
-from prefpad.trainers.setup import fastest_head
+from prefpad.trainers.engines import fastest_head
 from tests.engine.oracle import (
     FAMILIES_AND_TASKS,
     HYBRIDS,

@@ -10,7 +10,7 @@ import torch
 from prefpad.engine.check.kernel import checked_layer_kernels
 from prefpad.engine.fusions import Fusions
 from prefpad.engine.logprobs import LogitMap, scores_from_logits
-from prefpad.trainers.setup import fastest_head
+from prefpad.trainers.engines import fastest_head
 from tests import simcuda
 from tests.tiny import tiny_model
 

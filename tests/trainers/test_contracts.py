@@ -22,11 +22,10 @@ from prefpad import PrefPadDPOTrainer, PrefPadError, PrefPadKTOTrainer, PrefPadR
 from prefpad.engine.logprobs import TokenScores
 from prefpad.engine.passes import Scores
 from prefpad.engine.route import Route
-from prefpad.methods import kto
 from prefpad.trainers.trl import Overrides
 from tests.stacks import checkpoint_activations
 from tests.tiny import text_pairs, tiny_model
-from tests.trainers.twins import LOSSES, build, lora, one_step
+from tests.trainers.twins import build, lora, one_step
 
 PREPARE = ["dataset", "processing_class", "args", "dataset_name"]
 TWINS = [(PrefPadDPOTrainer, DPOTrainer), (PrefPadKTOTrainer, KTOTrainer), (PrefPadRewardTrainer, RewardTrainer)]
@@ -82,13 +81,9 @@ def test_trl_hands_unknown_batch_keys_to_the_policy_and_then_the_reference(tmp_p
     ][:calls]
 
 
-def test_trls_loss_reads_the_fields_that_our_scores_have():
-    assert set(Scores._fields) - {"values"} == {*TokenScores._fields, "aux_loss"} - {"log_probs"}
+def test_trls_fused_output_has_the_fields_that_our_scores_have():
+    assert Scores._fields[1:] == (*TokenScores._fields[1:], "aux_loss")
     assert {*TokenScores._fields, "aux_loss"} <= set(FusedCausalLMOutput.__dataclass_fields__)
-    assert set(re.findall(r"outputs\.(\w+)", inspect.getsource(DPOTrainer._compute_loss))) == {
-        *TokenScores._fields,
-        "aux_loss",
-    }
 
 
 @pytest.mark.parametrize(("ours", "theirs"), TWINS)
@@ -126,21 +121,6 @@ def test_a_model_is_built_from_its_config_and_fake_tensors_take_no_memory():
     with compat.fake_tensors():
         huge = torch.empty(1 << 24, 1 << 24)
     assert (huge + torch.ones(1)).untyped_storage().nbytes() == 1 << 50
-
-
-def test_the_losses_and_divergences_that_we_accept_are_trls():
-    assert set(compat.dpo_choices(DPOTrainer, "loss_type")) == set(LOSSES)  # see if a new one couples its rows
-    divergences = {"reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"}
-    assert set(compat.dpo_choices(DPOTrainer, "f_divergence_type")) == divergences
-
-
-def test_trls_kto_loss_reads_only_what_we_hand_it_and_writes_only_what_we_take_back():
-    source = inspect.getsource(KTOTrainer._compute_loss)
-    assert set(re.findall(r'loss_type == "(\w+)"', source)) == set(kto.LOSSES)
-    assert set(re.findall(r"outputs\.(\w+)", source)) <= {*TokenScores._fields, "aux_loss"}
-    assert set(re.findall(r'batch\["(\w+)"\]', source)) <= kto.KTO.keys
-    assert set(re.findall(r"self\.(\w+) \+?= ", source)) == {"_total_train_tokens"}
-    assert "kl = (KL_logps - ref_KL_logps).mean()" in source
 
 
 def test_the_triton_heads_arguments_stand_in_the_order_that_we_pass_them():

@@ -21,7 +21,9 @@ def both(folder, make=dict, ours=None, **settings):
 
 @pytest.mark.parametrize("loss_type", LOSSES)
 def test_every_loss(tmp_path, loss_type):
-    assert parts_of(both(tmp_path, loss_type=[loss_type], label_smoothing=0.1)).engines.packed
+    engines = parts_of(both(tmp_path, loss_type=[loss_type], label_smoothing=0.1)).engines
+    assert engines.packed
+    assert engines.why_trls_loss() is None  # or TRL would have been compared with itself
 
 
 @pytest.mark.parametrize(

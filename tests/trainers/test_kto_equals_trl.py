@@ -8,7 +8,7 @@ from trl import KTOTrainer
 
 from prefpad import PrefPadCollator, PrefPadKTOTrainer
 from prefpad.engine.scorer import Scorer
-from prefpad.trainers import kto as kto_trainer
+from prefpad.training import learner
 from tests.tiny import text_pairs, tiny_tokenizer, unpaired_rows
 from tests.trainers import twins
 from tests.trainers.twins import assert_same_gradients, build, lora
@@ -85,10 +85,10 @@ def test_padded_or_divided_batches_change_nothing(tmp_path, stock, notices, sett
 
 @pytest.mark.parametrize(("cost", "ahead"), [(0, False), (1000, True)])
 def test_kl_rows_on_the_tree_or_ahead_of_it(tmp_path, stock, monkeypatch, mocker, cost, ahead):
-    monkeypatch.setattr(kto_trainer, "_TRAINING_COST", cost)
-    scored = mocker.spy(kto_trainer, "_log_ratios")
+    monkeypatch.setattr(learner, "_TRAINING_COST", cost)
+    scored = mocker.spy(learner.Learner, "plan")
     assert_same_run(run(tmp_path), stock)
-    assert scored.called == ahead
+    assert {bool(step.ahead) for step in scored.spy_return_list} == {ahead}
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_running_out_of_memory_divides_the_batch_and_keeps_the_kl_term(tmp_path,
     inside = Scorer.run_inside
 
     def cramped(scorer, work, *args, **kwargs):
-        if work.sequences.examples[0].origin.source != "a probe" and len(work.sequences.rows) > 2:
+        if work.groups[0].origin.source != "a probe" and len(work.samples) > 2:
             raise torch.OutOfMemoryError
         return inside(scorer, work, *args, **kwargs)
 

@@ -102,7 +102,7 @@ def test_the_token_metrics_are_those_of_dpo(tmp_path):
 
 def test_orpo_scores_a_prompt_once_and_computes_no_more_tokens_than_simpo(tmp_path, mocker):
     data = Dataset.from_list([{"prompt_ids": [5, 6, 7, 8], "chosen_ids": [9, 10], "rejected_ids": [11, 12, 13]}])
-    placed = mocker.spy(heads, "_placed")
+    placed = mocker.spy(heads, "_repeated")
     for name, scored in (("simpo", 5), ("orpo", 8)):
         trainer = ours(tmp_path, tiny_model(), data, loss_type=name, max_steps=1)
         trainer.train()

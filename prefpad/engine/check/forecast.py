@@ -12,7 +12,7 @@ from transformers import (
 )
 
 from prefpad import compat
-from prefpad.data.records import Origin
+from prefpad.core.groups import Sample
 from prefpad.engine.check import support
 from prefpad.engine.check.layout import Verdict
 from prefpad.engine.heads import Head
@@ -20,7 +20,6 @@ from prefpad.engine.passes import Pass
 from prefpad.engine.scorer import Layout, Scorer
 from prefpad.engine.tower import obstacle_to_tower
 from prefpad.models.loading import auto_class
-from prefpad.packing.sequences import Example, Sequences, TokenSequence
 
 _LAYERS_TRIED = 4
 
@@ -55,7 +54,6 @@ def _obstacle_in_first_layers(scorer: Scorer) -> str | None:
     for layer in scorer.text_layers[_LAYERS_TRIED:]:
         layer.register_forward_pre_hook(stop)
     scorer.use(Layout.PACKED)
-    row = TokenSequence(np.arange(3, 7), np.arange(1, 4))
     with torch.no_grad(), suppress(Exception):  # it ends where a layer needs real numbers, as experts do
-        scorer.run(Pass(Sequences([row], [Example((0,), Origin("a probe", 0, "row"))], 4), None))
+        scorer.run(Pass.of([Sample(np.arange(3, 7), np.arange(1, 4))]))
     return None if scorer.last_route is None else support.obstacle_seen(scorer, whole=False)

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefpad.core.tree import Tree, plan_tree
 from prefpad.engine.attention import Form, Kernels, TreeAttention
 from prefpad.engine.flash import Varlen
-from prefpad.engine.liger import KernelCall, KernelCase, Operation
+from prefpad.engine.fusions import KernelCall, KernelCase, Operation
 from prefpad.engine.logprobs import Kernel, LogitMap, chunked_head
 from prefpad.engine.memory.free import is_out_of_memory
-from prefpad.packing.tree import Tree, plan_tree
 
 _WINDOW = 5  # a model's own window is longer than a probe, and a long one would hide an error of one token
 _TOLERANCE = 0.03

@@ -4,7 +4,7 @@ It also compares one sequence's gradient by the input of the model's last layers
 few layers need memory. However weakly one branch leaks into another, the gradient off the sequence's path is not 0.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,20 +16,20 @@ from torch import Tensor, nn
 
 from prefpad import compat, ranks
 from prefpad.collate.pad import positions
+from prefpad.core.groups import Sample
+from prefpad.core.paths import lay_out
 from prefpad.engine.attention import Kernels, products_are_faster
 from prefpad.engine.check import support
 from prefpad.engine.check.kernel import checked_kernels, checked_layer_kernels, head_fault
 from prefpad.engine.flash import find_varlen
+from prefpad.engine.fusions import KernelCall, KernelCase
 from prefpad.engine.heads import Alone, TokenHead
-from prefpad.engine.liger import KernelCall, KernelCase
 from prefpad.engine.logprobs import chunked_head
 from prefpad.engine.memory.free import is_out_of_memory
-from prefpad.engine.passes import Pass, upload
+from prefpad.engine.passes import Pass, pad_right, upload
 from prefpad.engine.scorer import Layout, Scorer
 from prefpad.models.precision import compute_dtype, uses_tf32
 from prefpad.models.weights import is_managed
-from prefpad.packing.paths import lay_out
-from prefpad.packing.sequences import Sequences, TokenSequence
 
 T = TypeVar("T")
 
@@ -82,8 +82,10 @@ def in_training(layout: Layout, reason: str | None, detail: str) -> str:
 class SelfCheck:
     """Compares each layout with the sequences scored alone, without fused operations. All ranks run it, and agree."""
 
-    def __init__(self, scorer: Scorer, sequences: Sequences) -> None:
-        self.scorer, self.sequences, self.device = scorer, sequences, scorer.device
+    def __init__(self, scorer: Scorer, samples: Sequence[Sample]) -> None:
+        self.scorer = scorer
+        self.samples = samples
+        self.device = scorer.device
         with scorer.autocast():
             self.dtype = compute_dtype(scorer.base, self.device)
         tf32 = self.dtype == torch.float32 and self.device.type != "cpu" and uses_tf32()
@@ -91,15 +93,16 @@ class SelfCheck:
         shares = not support.needs_own_forward(scorer) and not support.obstacle_to_sharing(scorer)
         self._layer = _watched_layer(scorer) if shares else None
         # The gradient is that of the row with the most ancestors, which a leak along the packed row would reach.
-        paths = Pass(sequences, None).tree.paths
-        self._row = max(range(len(paths)), key=lambda row: (len(paths[row]) > sequences.width // 2, paths[row][-1]))
+        paths = Pass.of(samples).tree.paths
+        longest = max(map(len, paths))
+        self._row = max(range(len(paths)), key=lambda row: (len(paths[row]) > longest // 2, paths[row][-1]))
         self._gradient: Tensor | None = None
         self._noise: float | None = None
         self._errors: dict[Layout, str] = {}
         with _without_dropout(scorer):
             alone = [
                 self._alone_with_gradient(row) if number == self._row else self._alone(row)
-                for number, row in enumerate(sequences.rows)
+                for number, row in enumerate(samples)
             ]
         self.alone = torch.cat([found.values.detach().cpu() for found in alone])
         self._logit_size = np.nan_to_num([found.logit_size for found in alone], posinf=0).max().item()
@@ -131,13 +134,14 @@ class SelfCheck:
 
     def measure(self, layout: Layout, kernels: Kernels | None = None) -> Difference:
         self.scorer.use(layout, kernels)
-        work = Pass(self.sequences, None)
+        work = Pass.of(self.samples)
         with _without_dropout(self.scorer), self.scorer.fusions.applied(layout is Layout.PACKED):
             run = partial(self.scorer.run, work)
             if self._layer is None or self._gradient is None or layout not in (Layout.PACKED, Layout.UNFOLDED):
-                return self._compare(run().values, self.sequences)
-            scores, gradient = _with_gradient(self._layer, run, lambda scores: scores.values[self._row])
-        difference, tree = self._compare(scores.values.detach(), self.sequences), work.tree
+                return self._compare(run().values)
+            sizes = self.scorer.head.sizes(self.samples).tolist()
+            scores, gradient = _with_gradient(self._layer, run, lambda scores: scores.values.split(sizes)[self._row])
+        difference, tree = self._compare(scores.values.detach()), work.tree
         size = len(tree.input_ids)
         slots = np.arange(size)[None] if layout is Layout.PACKED else lay_out([tree.paths])[0][0].slots
         if gradient is None or (found := _by_token(gradient, slots.shape)) is None:
@@ -148,13 +152,11 @@ class SelfCheck:
 
     def measure_left(self) -> Difference | None:
         """The model's own forward pass on a batch padded on the left, as `PrefPadCollator` would make it."""
-        width, rows = self.sequences.width, self.sequences.rows
-        if any(row.images for row in rows):  # the collator pads such a batch on the right
+        if any(sample.images for sample in self.samples):  # the collator pads such a batch on the right
             return None
-        left = replace(self.sequences, rows=[replace(row, offset=width - len(row.ids)) for row in rows])
         with _without_dropout(self.scorer):
-            found = plain_call(self.scorer, left)
-        return None if found is None else self._compare(found, left)
+            found = plain_call(self.scorer, self.samples, left=True)
+        return None if found is None else self._compare(found)
 
     def _try(self, layout: Layout, kernels: Kernels | None = None) -> tuple[Difference | None, str | None]:
         """The layout's difference if it is right on every rank, or else the reason not to use it."""
@@ -229,15 +231,15 @@ class SelfCheck:
             return (states * (1 + step * torch.randn(states.shape, generator=random)).to(states.device)).to(states)
 
         with _without_dropout(self.scorer), self.scorer.base.get_input_embeddings().register_forward_hook(nudge):
-            nudged = torch.cat([self._alone(row).values.cpu() for row in self.sequences.rows])
+            nudged = torch.cat([self._alone(row).values.cpu() for row in self.samples])
         self._noise = (nudged - self.alone).abs().nan_to_num(posinf=0).mean().item()
         return replace(difference, allowed=max(difference.allowed, _NOISE_ALLOWED * self._noise))
 
-    def _alone(self, row: TokenSequence) -> Alone:
+    def _alone(self, row: Sample) -> Alone:
         with self.scorer.autocast():
             return self.scorer.head.alone(self.scorer.model, row, self.device)
 
-    def _alone_with_gradient(self, row: TokenSequence) -> Alone:
+    def _alone_with_gradient(self, row: Sample) -> Alone:
         """Where the model itself has no usable gradient, as with kernels for inference, scores alone are compared."""
         if self._layer is None:
             return self._alone(row)
@@ -251,10 +253,10 @@ class SelfCheck:
         )
         return alone
 
-    def _compare(self, values: Tensor, sequences: Sequences) -> Difference:
+    def _compare(self, values: Tensor) -> Difference:
         """A score that overflows even alone, as random tokens can make it in fp16, says nothing of the layout."""
         finite = self.alone.isfinite() if self.alone.isfinite().sum() > 1 else torch.ones_like(self.alone).bool()
-        gaps = (self.scorer.head.flat(values, sequences).float().cpu() - self.alone)[finite].abs()
+        gaps = (values.float().cpu() - self.alone)[finite].abs()
         share, constant = _TOLERANCE[self.precision]
         # GPT-2's logits lie near -100, where bf16 takes steps of 0.5.
         constant += torch.finfo(self.dtype).eps / 4 * self._logit_size
@@ -264,21 +266,19 @@ class SelfCheck:
         return Difference(gaps.max().item(), gaps.mean().item(), allowed)
 
 
-def plain_call(scorer: Scorer, sequences: Sequences) -> Tensor | None:
+def plain_call(scorer: Scorer, samples: Sequence[Sample], *, left: bool = False) -> Tensor | None:
     """The scores from an ordinary call with a padded batch. None for a model whose logits do not line up with it."""
     if scorer.base.config.is_encoder_decoder or scorer.virtual_tokens:
         return None
-    rows, columns = sequences.rows, np.arange(sequences.width)
-    real = np.stack([(columns >= row.offset) & (columns < row.offset + len(row.ids)) for row in rows])
-    ids = np.full(real.shape, scorer.pad_id)
-    ids[real] = np.concatenate([row.ids for row in rows])
-    slots = [number * sequences.width + np.flatnonzero(row) for number, row in enumerate(real)]
-    arrays = (ids, real.astype(np.int64), positions(real), *scorer.head.indices(scorer.config, sequences, slots))
+    step = -1 if left else 1
+    ids, real = (array[:, ::step] for array in pad_right([sample.ids[::step] for sample in samples], scorer.pad_id))
+    slots = [number * len(row) + np.flatnonzero(row) for number, row in enumerate(real)]
+    arrays = (ids, real, positions(real), *scorer.head.indices(scorer.config, samples, slots))
     input_ids, mask, position_ids, *indices = upload(scorer.device, *arrays)
-    shifted = {"position_ids": position_ids} if any(row.offset for row in rows) else {}
+    shifted = {"position_ids": position_ids} if left else {}
     with scorer.autocast():
         output = scorer.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **shifted)
-        return scorer.head.from_logits(output.logits, indices, sequences).values
+        return scorer.head.from_logits(output.logits, indices).values
 
 
 @contextmanager

@@ -3,11 +3,10 @@
 import numpy as np
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from prefpad.data.records import Origin
+from prefpad.core.groups import Sample
 from prefpad.encode.settings import Frame, position_limit, vocabulary_size
 from prefpad.engine.check.support import rope_threshold
 from prefpad.engine.scorer import Scorer
-from prefpad.packing.sequences import Example, Sequences, TokenSequence
 
 # Linear attention works in chunks of 64 tokens, and attention kernels in tiles of 128. A probe is longer than both, and
 # than a model's own chunk or window up to `_MOST_SPAN`. A longer window is checked by the attention calls' arguments.
@@ -35,17 +34,16 @@ class Probes:
     def draw(self, count: int) -> np.ndarray:
         return self.random.choice(self.plain, count)
 
-    def of(self, texts: list[tuple[list[np.ndarray], list[np.ndarray]]]) -> Sequences:
+    def of(self, texts: list[tuple[list[np.ndarray], list[np.ndarray]]]) -> list[Sample]:
         """Each text is the pieces of a prompt, and those of the reply that is scored."""
         rows = []
         for prompt, reply in texts:
             context = np.concatenate([self.start, *prompt, self.prompt_end])
             ids = np.concatenate([context, *reply, self.reply_end])
-            rows.append(TokenSequence(ids, np.arange(len(context), len(ids))))
-        examples = [Example((index,), Origin("a probe", index, "row")) for index in range(len(rows))]
-        return Sequences(rows, examples, max(len(row.ids) for row in rows))
+            rows.append(Sample(ids, np.arange(len(context), len(ids))))
+        return rows
 
-    def uneven(self, examples: list[list[np.ndarray]]) -> Sequences:
+    def uneven(self, examples: list[list[np.ndarray]]) -> list[Sample]:
         """Two short pairs of very unequal lengths. Each is cut from an example's ids, which start with its prompt's."""
 
         def cut(ids: np.ndarray, length: int) -> np.ndarray:
@@ -60,7 +58,7 @@ class Probes:
             ]
         return self.of(texts)
 
-    def branching(self) -> Sequences:
+    def branching(self) -> list[Sample]:
         """Sequences that branch in every way: in the prompt, at the reply, inside it, and not at all.
 
         The last two share a long prompt, so their replies lie beyond a chunk, a window and a kernel's first tile. With
@@ -76,7 +74,8 @@ class Probes:
             return self.of(texts)
         (ids, first), (_, second) = self.tower.probes
         texts += [([a, ids, c], reply) for reply in ([d, e], [f, b], [d, e])]
-        return self.of(texts).showing(self.tower.batch_of([[]] * len(prompts) + [[first], [first], [second]]))
+        shown = self.tower.batch_of([[]] * len(prompts) + [[first], [first], [second]])
+        return [sample.showing(shown, row) for row, sample in enumerate(self.of(texts))]
 
 
 def _span(config: PretrainedConfig) -> int:

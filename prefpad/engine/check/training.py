@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from prefpad import compat, ranks
+from prefpad.core.groups import Sample
 from prefpad.engine.check.layout import GRADIENT_TOLERANCE, plain_call
 from prefpad.engine.check.support import unfamiliar_adapter
-from prefpad.engine.passes import Pass, random_state
+from prefpad.engine.passes import Pass, RandomState
 from prefpad.engine.scorer import Layout, Scorer
 from prefpad.models.weights import is_managed, local_part, reshard
-from prefpad.packing.sequences import Sequences
 
 _NOISE = 0.01
 _MOST_COPIED = 1 << 20  # a weight with more elements gets noise only if it is constant, and so needs no copy
@@ -28,7 +28,7 @@ _SAMPLES = 4099  # elements compared in each gradient; a prime, so that they do 
 _GROSS_ERROR = 0.7
 
 
-def training_fault(scorer: Scorer, sequences: Sequences, allowed: float, dtype: torch.dtype) -> str | None:
+def training_fault(scorer: Scorer, samples: list[Sample], allowed: float, dtype: torch.dtype) -> str | None:
     """Why the engine would not train this model as plain calls do, or None. All ranks run it, and agree on the result.
 
     `allowed` is the mean difference between scores that rounding to `dtype` explains.
@@ -39,24 +39,24 @@ def training_fault(scorer: Scorer, sequences: Sequences, allowed: float, dtype: 
 
     def plain() -> Tensor:
         found = []
-        for batch in (sequences.take([0, 1]), sequences.take(range(2, len(sequences.rows)))):
+        for batch in (samples[:2], samples[2:]):
             if (scores := plain_call(scorer, batch)) is not None:
-                found.append(scorer.head.flat(scores, batch))
+                found.append(scores)
                 continue
             with scorer.autocast():
-                found += [scorer.head.alone(model, row, scorer.device).values for row in batch.rows]
+                found += [scorer.head.alone(model, row, scorer.device).values for row in batch]
         return torch.cat(found)
 
     def together() -> Tensor:
-        return scorer.head.flat(scorer.run(Pass(sequences, None)).values, sequences)
+        return scorer.run(Pass.of(samples)).values
 
     added = _added_modules(model)
     with perturbed(model), compat.training_only(model, {*added, *scorer.mixers}):
-        generators, layers = random_state(scorer.device), _LayerState(added)
+        generators, layers = RandomState.of(scorer.device), _LayerState(added)
         expected, expected_gradients = _step(model, plain)
         if not ranks.everywhere(not layers.changed()):
             return f"{adapter or 'a layer'} keeps state from one batch to the next"
-        draws = not ranks.everywhere(random_state(scorer.device) == generators)  # a layer may not use what it draws
+        draws = not ranks.everywhere(RandomState.of(scorer.device) == generators)  # a layer may not use what it draws
         if draws and not ranks.everywhere(torch.equal(_step(model, plain)[0], expected)):
             return f"{adapter or 'a layer'} adds noise in each call"
         with scorer.fusions.applied(scorer.layout is Layout.PACKED):

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from prefpad.core.tree import Size, Slots
 from prefpad.encode.settings import vocabulary_size
 from prefpad.engine.check.probes import Probes
 from prefpad.engine.heads import TokenHead
@@ -27,7 +28,6 @@ from prefpad.engine.scorer import Layout, Scorer
 from prefpad.engine.tower import CALL_VALUES, Tower, pixel_values
 from prefpad.models.precision import compute_dtype
 from prefpad.models.weights import local_part
-from prefpad.packing.partition import Size, Slots
 
 _PROBE_TOKENS = 64  # recurrent layers work in chunks of this many
 _TILE_TOKENS, _TILE_COLUMNS = 4096, 32768  # the logits that TRL's kernel holds at once
@@ -64,10 +64,10 @@ def measure_footprint(
     with scorer.autocast():
         width = compute_dtype(scorer.base, scorer.device).itemsize
     sizes, counts = [], []
-    for sequences in map(probes.of, cases):
+    for samples in map(probes.of, cases):
         with _counting(scorer, width) as (saved, in_tiles, outside):
-            scorer.run(Pass(sequences, None), saving=Saving(kept=len(scorer.layers)), statistics=True)
-        sizes.append(Slots(scorer.layout is Layout.PACKED, None).size(sequences.rows).terms)
+            scorer.run(Pass.of(samples), saving=Saving(kept=len(scorer.layers)), statistics=True)
+        sizes.append(Slots(scorer.layout is Layout.PACKED, None).size(samples).terms)
         counts.append([*(n.total for n in (*saved, *in_tiles)), *(n.input for n in saved), outside.total])
     fitted = np.linalg.lstsq(np.array(sizes, dtype=float), np.array(counts, dtype=float), rcond=None)[0].T.clip(min=0)
     layers, tiled, inputs = np.split(fitted[:-1], 3)

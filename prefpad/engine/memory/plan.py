@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from prefpad import ranks
+from prefpad.core.tree import Size
 from prefpad.encode.settings import require_int
 from prefpad.engine.flash import backward_workspace
 from prefpad.engine.memory.free import Machine
 from prefpad.errors import PrefPadError
 from prefpad.models.weights import local_part
-from prefpad.packing.partition import Size
 
 Budget = int | Literal["auto"] | None
 # Marks the layers that are always recomputed, and all that can be. Both are None for passes without gradients.

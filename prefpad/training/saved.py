@@ -1,11 +1,13 @@
 """A saved model, ready to score sequences outside a trainer."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from prefpad.core.groups import Group, Sample, samples_of
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.saved import RunSettings
 from prefpad.encode.settings import vocabulary_size
@@ -15,7 +17,6 @@ from prefpad.engine.heads import Head, RewardHead, TokenHead
 from prefpad.engine.memory.plan import Limits
 from prefpad.engine.runner import Runner
 from prefpad.engine.scorer import Scorer
-from prefpad.engine.step import score
 from prefpad.engine.tower import FeatureCache, Tower, obstacle_to_tower
 from prefpad.errors import PrefPadError
 from prefpad.models.framing import mark_segments, may_know_segments
@@ -24,7 +25,8 @@ from prefpad.models.runs import Placement, load_run
 from prefpad.models.tokenizers import takes_images
 from prefpad.models.weights import as_reference, is_adapted
 from prefpad.notices import say, warn
-from prefpad.packing.sequences import Sequences, TokenSequence
+from prefpad.objectives.base import Objective
+from prefpad.training.learner import Learner
 
 
 def head_of(name: str, adapter: str | None = None, *, trust_remote_code: bool = False) -> Head:
@@ -92,34 +94,36 @@ class SavedModelScorer:
             say(f"A pass of {self.name} takes up to {tokens:,} tokens.")
 
     def score(
-        self, sequences: Sequences, *, without_adapter: bool = False, weights: list[np.ndarray] | None = None
+        self, groups: Sequence[Group], *, without_adapter: bool = False, weights: np.ndarray | None = None
     ) -> np.ndarray:
-        """One number for each sequence. `without_adapter` gives those of the model that training started from.
+        """One number for each reply, group after group. `without_adapter` gives those of the model before training.
 
-        `weights` has one for each scored token of each sequence, by which its log-prob counts.
+        `weights` has one for each scored token, by which its log-prob counts.
         """
-        scorer, shown = self.runner.scorer, any(row.images for row in self.readable(sequences).rows)
+        scorer = self.runner.scorer
+        samples = samples_of(self.readable(groups))
+        shown = any(sample.images for sample in samples)
         if shown and not self._met_images:  # only now, so that text alone never depends on the tower
             self._met_images, reason = True, self.take_images()
             self._ready = self._ready and reason is not None
             if reason:
                 say(f"{self.name} scores each sequence of a batch with images alone, which is slower: {reason}.")
-        plain = (shown and scorer.tower is None) or any(map(self._rescales, sequences.rows))
-        if not (self._ready or plain):
+        one_by_one = (shown and scorer.tower is None) or any(map(self._rescales, samples))
+        if not (self._ready or one_by_one):
             self.prepare()
         with torch.no_grad(), as_reference(scorer.model) if without_adapter else nullcontext():
-            if plain:
-                rows = list(map(self._alone, sequences.rows))
+            if one_by_one:
+                values = np.concatenate(list(map(self._alone, samples)))
             else:
-                with self.runner.fast():
-                    rows = list(score(self.runner, [sequences])[0].values.cpu().double().numpy())
-                if weights is not None:
-                    rows = [values[row.columns] for values, row in zip(rows, sequences.rows, strict=True)]
-        if weights is not None:
-            rows = [values * weight for values, weight in zip(rows, weights, strict=True)]
-        return np.array([values.sum() for values in rows])
+                values = Learner(self.runner, Objective()).score([groups])[0].policy.values.cpu().double().numpy()
+        firsts = np.cumsum([0, *(group.replies for group in groups)])
+        replies = [
+            first + sample.reply for first, group in zip(firsts, groups, strict=False) for sample in group.samples
+        ]
+        values = values if weights is None else values * weights
+        return np.bincount(np.repeat(replies, self.head.sizes(samples)), values, minlength=firsts[-1])
 
-    def _rescales(self, row: TokenSequence) -> bool:
+    def _rescales(self, row: Sample) -> bool:
         """Whether dynamic or long RoPE rescales this row's positions, and so those of all others in its batch."""
         threshold = rope_threshold(self.runner.scorer.config)
         if threshold is None or len(row.ids) <= threshold:
@@ -129,15 +133,15 @@ class SavedModelScorer:
             say(f"{self.name} rescales positions past {threshold:,} tokens, so such a batch is scored row by row.")
         return True
 
-    def _alone(self, row: TokenSequence) -> np.ndarray:
+    def _alone(self, row: Sample) -> np.ndarray:
         model = self.runner.scorer.model
         values = self.head.alone(model, row, self.device).values
         if self._rescales(row):  # dynamic RoPE keeps its longest length until a short call resets it
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=False)
         return values.cpu().double().numpy()
 
-    def readable(self, sequences: Sequences) -> Sequences:
+    def readable(self, groups: Sequence[Group]) -> Sequence[Group]:
         size = vocabulary_size(self.runner.scorer.base)
-        for example in sequences.examples:
-            check_ids(np.concatenate([sequences.rows[row].model_ids for row in example.rows]), size, example.origin)
-        return sequences
+        for group in groups:
+            check_ids(np.concatenate([sample.model_ids for sample in group.samples]), size, group.origin)
+        return groups

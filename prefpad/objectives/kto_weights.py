@@ -1,5 +1,6 @@
 """The weights that suit a data set's balance of labels in KTO."""
 
+import math
 from typing import NamedTuple
 
 MOST_RATIO = 4 / 3  # the KTO paper has the desirable examples weigh 1 to 4/3 times as much as the others, in all
@@ -26,5 +27,5 @@ def suitable_weights(desirable: int, undesirable: int) -> Weights | None:
     if not desirable or not undesirable:
         return None
     if desirable < undesirable:
-        return Weights(-(-100 * undesirable // desirable) / 100, 1.0)
+        return Weights(math.ceil(100 * undesirable / desirable) / 100, 1.0)
     return Weights(1.0, 1.0 if desirable / undesirable <= MOST_RATIO else 100 * desirable // undesirable / 100)

@@ -2,12 +2,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from prefpad.core import tree as tree_module
+from prefpad.core.groups import Sample, groups_of, samples_of
+from prefpad.core.tree import Slots, plan_tree
 from prefpad.encode.tokens import TokenExample
-from prefpad.methods.pairs import pair_sequences
-from prefpad.packing import partition
-from prefpad.packing.partition import Slots
-from prefpad.packing.sequences import TokenSequence
-from prefpad.packing.tree import plan_tree
 
 # 256 and 1 swap places when bytes are compared, and few distinct ids make for many shared prefixes.
 SEQUENCES = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7), min_size=1, max_size=9)
@@ -28,7 +26,7 @@ def test_the_row_holds_each_distinct_prefix_once(sequences, multiple):
 @SEEDED
 @given(SEQUENCES, st.sampled_from([None, 4]))
 def test_a_passs_size_is_that_of_its_tree(sequences, multiple):
-    rows = [TokenSequence(np.array(ids), np.empty(0)) for ids in sequences]
+    rows = [Sample(np.array(ids), np.empty(0)) for ids in sequences]
     size, tree = Slots(True, multiple).size(rows), plan_tree([row.ids for row in rows])
     assert size.tokens == len(plan_tree([row.ids for row in rows], multiple).input_ids)
     assert size.keys == sum(map(len, tree.contexts))
@@ -49,26 +47,27 @@ def test_a_segment_sees_its_own_path_and_nothing_else(sequences):
 @SEEDED
 @given(SEQUENCES, st.integers(1, 30), st.booleans(), st.integers(1, 4))
 def test_a_split_holds_each_pair_once_within_the_budget(prompts, budget, packed, passes):
-    batch = pair_sequences([TokenExample(np.array(ids), (np.array([5]), np.array([6, 7])), None) for ids in prompts])
+    batch = groups_of([TokenExample(np.array(ids), (np.array([5]), np.array([6, 7])), None) for ids in prompts])
     parts = Slots(packed).split(batch, budget, passes)
-    assert sorted(pair for part in parts for pair in part) == list(range(len(prompts)))
+    assert sorted(batch.index(pair) for part in parts for pair in part) == list(range(len(prompts)))
     assert len(parts) >= min(passes, len(prompts))
-    assert all(len(part) == 1 or Slots(packed).count(batch.take(part).rows) <= budget for part in parts)
+    assert all(len(part) == 1 or Slots(packed).count(samples_of(part)) <= budget for part in parts)
 
 
 def test_a_split_keeps_a_prompts_pairs_together():
     pairs = [
         TokenExample(np.full(20, prompt), (np.array([n]), np.array([9])), None) for n in (3, 4) for prompt in (1, 2)
     ]
-    assert Slots(packed=True).split(pair_sequences(pairs), 25) == [[0, 2], [1, 3]]
+    groups = groups_of(pairs)
+    assert Slots(packed=True).split(groups, 25) == [groups[::2], groups[1::2]]
 
 
 def test_the_work_of_splitting_is_linear_in_the_pairs(mocker):
     def comparisons(count):
         ids = np.random.default_rng(0).integers(9, 99, (count, 3, 8))
-        spy = mocker.spy(partition, "shared_length")
+        spy = mocker.spy(tree_module, "shared_length")
         parts = Slots(packed=True).split(
-            pair_sequences([TokenExample(pair[0], tuple(pair[1:]), None) for pair in ids]), 13 * count
+            groups_of([TokenExample(pair[0], tuple(pair[1:]), None) for pair in ids]), 13 * count
         )
         mocker.stop(spy)
         assert len(parts) == 2

@@ -1,0 +1,1 @@
+"""Samples, their groups, and the tree that packs them into passes. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Losses as pure functions from scored groups. They know of no trainer, rank or memory."""
