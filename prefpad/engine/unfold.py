@@ -25,7 +25,7 @@ from prefpad.engine.route import with_detours
 _CPU_OVERHEAD, _GPU_OVERHEAD = 48, 1024
 
 
-class Group(NamedTuple):
+class DevicePaths(NamedTuple):
     """A `PathGroup` on the device."""
 
     slots: Tensor
@@ -50,7 +50,7 @@ class Paths:
 
     def __init__(self, sent: list[Tensor]) -> None:
         self.places = sent[0]
-        self.groups = [Group(*sent[start : start + 3]) for start in range(1, len(sent), 3)]
+        self.groups = [DevicePaths(*sent[start : start + 3]) for start in range(1, len(sent), 3)]
 
     @staticmethod
     def in_groups(tree: Tree, device: torch.device, count: int | None) -> list[np.ndarray]:
@@ -70,7 +70,7 @@ def on_paths(paths: Paths, projections: Iterable[nn.Module], forward: Forward, /
     """Call a mixer on each group of paths in place of the tree's row. Its `projections` see each token once."""
     shared, outputs = _SharedProjections(), []
 
-    def unfold(group: Group, value: Tensor) -> Tensor:
+    def unfold(group: DevicePaths, value: Tensor) -> Tensor:
         return group.from_tree(value) if value.shape[:2] == (1, len(paths.places)) else value
 
     def fold(*parts: Any) -> Any:
@@ -91,12 +91,12 @@ class _SharedProjections:
     """Within one call of a mixer, a projection computes the tokens that a group owns and looks the others up."""
 
     def __init__(self) -> None:
-        self._groups: list[Group] = []
+        self._groups: list[DevicePaths] = []
         self._known: defaultdict[tuple[nn.Module, int], list[Tensor]] = defaultdict(list)
         self._calls: Counter[nn.Module] = Counter()
         self._latest: tuple[Tensor, Tensor] | None = None  # several projections read one input
 
-    def begin(self, group: Group) -> None:
+    def begin(self, group: DevicePaths) -> None:
         self._groups.append(group)
         self._calls.clear()
 
@@ -112,7 +112,9 @@ class _SharedProjections:
         return group.from_owned(_joined(known))
 
 
-def on_distinct_tokens(group: Group, missed: Callable[[], None], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def on_distinct_tokens(
+    group: DevicePaths, missed: Callable[[], None], forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
     """Call a module on a padded batch's distinct tokens. If its input is not per token, call `missed` too."""
     given = [*args, *kwargs.values()]
     if not given or not all(map(group.holds, given)) or given[0].ndim != 3:

@@ -1,4 +1,4 @@
-"""`PrefPadKTOTrainer`: TRL's KTO losses and metrics, on scores from the engine."""
+"""`PrefPadKTOTrainer`: TRL's KTO trainer, on the `Learner`."""
 
 from contextlib import ExitStack
 from typing import Any

@@ -1,4 +1,4 @@
-"""`PrefPadRewardTrainer`: TRL's reward loss and metrics, on rewards from the engine."""
+"""`PrefPadRewardTrainer`: TRL's reward trainer, on the `Learner`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack

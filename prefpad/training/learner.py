@@ -43,6 +43,15 @@ class Evaluated(NamedTuple):
     scored: Scored
     loss: Loss
 
+    def detached(self) -> "Evaluated":
+        """A graph that outlives its backward pass would keep some of its activations."""
+        metrics = {
+            name: metric._replace(columns=tuple(c.detach() if isinstance(c, Tensor) else c for c in metric.columns))
+            for name, metric in self.loss.metrics.items()
+        }
+        scored = replace(self.scored, policy=self.scored.policy.detached())
+        return Evaluated(scored, Loss(self.loss.total.detach(), metrics))
+
 
 class Update(NamedTuple):
     """`exact` is False if a micro-batch was divided, and a loss that `may_couple` its groups turned out to do so."""
@@ -104,7 +113,7 @@ class Learner:
                         loss = self.objective(batch)
                         terms.append(loss.total * (weights[number] * planned.counts))
                         if planned.last:
-                            done.append(Evaluated(batch, loss))
+                            done.append(Evaluated(batch, loss).detached())
                             totals.append(terms[-1].detach())
                     loop.backward(torch.stack(terms).sum())
         # Every rank divides the same micro-batches, so either all of them make this collective call or none does.

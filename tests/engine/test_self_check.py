@@ -33,7 +33,7 @@ def with_mlp(change, model=None):
 def test_the_probe_crosses_a_tile_a_chunk_and_a_window_within_the_models_positions(
     tokenizer, family, overrides, least, most
 ):
-    rows = Probes(Scorer(tiny_model(family, **overrides), TokenHead(), 0), tokenizer).branching().rows
+    rows = Probes(Scorer(tiny_model(family, **overrides), TokenHead(), 0), tokenizer).branching()
     assert rows[-1].targets[0] >= least
     assert max(plan_tree([row.ids for row in rows]).lengths) >= least
     assert max(len(row.ids) for row in rows) <= most
@@ -69,7 +69,7 @@ def test_a_model_that_magnifies_rounding_is_not_refused():
 
 def test_a_score_that_overflows_on_a_random_token_does_not_refuse_the_model(tokenizer):
     model = tiny_model()
-    token = Probes(Scorer(model, TokenHead(), 0), tokenizer).branching().rows[-1].ids[-1]
+    token = Probes(Scorer(model, TokenHead(), 0), tokenizer).branching()[-1].ids[-1]
     model.lm_head.bias = torch.nn.Parameter(torch.zeros(320).index_fill(0, torch.tensor(token), -torch.inf))
     assert chosen_layout(model)[1].difference.ok
 
