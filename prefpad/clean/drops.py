@@ -20,15 +20,16 @@ from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.images import IMAGE, ImageFile
 from prefpad.data.layout import DataLayout
 from prefpad.data.media import with_images
-from prefpad.data.pairs import outcomes
 from prefpad.data.prompts import row_example
 from prefpad.data.recognition import header_fit, layout_of
-from prefpad.data.records import MalformedError, Origin, Row, Text, TextExample, UnusableError
+from prefpad.data.records import VOTES, MalformedError, Origin, Row, Text, TextExample, UnusableError
 from prefpad.data.repeats import Identity, Repeats
 from prefpad.data.score_records import AGAIN, read_score_records
 from prefpad.data.splits import HELD_OUT, is_held_out
 from prefpad.data.storage import Selection
 from prefpad.data.values import quoted
+from prefpad.data.views import outcomes
+from prefpad.data.votes import Votes
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.forms import message_text
 from prefpad.encode.encoder import Encoder
@@ -114,6 +115,10 @@ class Cleaner:
         return self.seen - self.dropped.counts.total()
 
     def _by_scores(self, example: TextExample) -> str | None:
+        if VOTES[0] in example.numbers:
+            self._with_scores += 1
+            if TIES in self.kinds and Votes.of(example).share == 0.5:
+                return "with even votes"
         better = example.numbers.get("score_chosen")
         worse = example.numbers.get("score_rejected")
         if better is None or worse is None:

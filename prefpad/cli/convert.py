@@ -34,6 +34,9 @@ def convert(
         list[str] | None,
         _cleaning("Any of duplicates, contradictions, ties, reversed and overlong.", metavar="KIND,..."),
     ] = None,
+    merge_votes: Annotated[
+        bool, _cleaning("Write one row for each pair, with the votes of all its rows.", "--merge-votes")
+    ] = False,
     scores: Annotated[
         Path | None, _cleaning("Drop pairs by their margins in a `prefpad score` file.", metavar="FILE")
     ] = None,
@@ -48,6 +51,7 @@ def convert(
     from prefpad.clean.output import check_format, image_folder, write
     from prefpad.data.counts import RowCounts
     from prefpad.data.dataset import kept_names, records
+    from prefpad.data.records import DataKind, Reading
     from prefpad.data.source import called
     from prefpad.data.storage import Record
     from prefpad.guard import check_file
@@ -66,6 +70,8 @@ def convert(
         raise PrefPadError("--min-margin is not a number. Give one such as 0 or -0.5.")
 
     opened = reading.open(source)
+    if merge_votes:
+        opened = opened.read_as(Reading(DataKind.PAIRS, soft_labels=True))
     counts = RowCounts(strict=reading.strict)
     if output is not None:
         check_format(output)

@@ -91,6 +91,17 @@ def split_chat(prompt: list[Message], replies: list[list[Message]]) -> tuple[lis
     return prompt, replies
 
 
+def split_conversations(conversations: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
+    """Cut whole conversations before their first answer, or earlier if they differ there.
+
+    A greeting with which the assistant opens has nothing to answer, and stays in the prompt.
+    """
+    first = conversations[0]
+    answers = (index for index, message in enumerate(first) if index and message["role"] == "assistant")
+    end = min(next(answers, len(first)), *(common_length(first, each) for each in conversations))
+    return first[:end], [each[end:] for each in conversations]
+
+
 def through_last_question(messages: list[Message]) -> int:
     """How many messages there are up to the user's last one."""
     return max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)

@@ -1,14 +1,15 @@
 """A prompt's replies, and which beats which: by a pair's own columns, by a winner column, or by scores or ranks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import combinations, product
 from typing import NamedTuple
 
 from prefpad.data.boundary import through_last_question
 from prefpad.data.layout import DataLayout, Values
 from prefpad.data.messages import text_or_messages, turn
-from prefpad.data.records import Comparison, MalformedError, Text, UnusableError, Wanted
+from prefpad.data.prompts import whole_conversation
+from prefpad.data.records import FINISH_REASONS, VOTES, MalformedError, Text, UnusableError, Wanted, is_finished
 from prefpad.data.values import (
     MAX_REPLIES,
     Cell,
@@ -21,11 +22,14 @@ from prefpad.data.values import (
     structure,
     verdict,
 )
+from prefpad.data.votes import TIE, Votes
 
 MISSING_REPLY = "missing reply"
-TIE = "tie"
 
+_NO_SCORE = "reply without a score"
 _TIES = re.compile("tie.*|both(bad|good)?|neither|draw|equal|same|none")
+_TIED = Votes(0, 0, 1)
+_MOST_WEIGHT = 3e38  # that fp32 holds
 _COMPARISON = re.compile(r"\[*(\w+) ?(>+|<+|=) ?(\w+)\]*")
 _TEXT_KEYS = ("response", "text", "content", "answer", "completion", "output", "messages")
 _SCORE_KEYS = ("score", "overall_score", "reward", "rating", "pm_score")
@@ -35,40 +39,106 @@ class Reply(NamedTuple):
     text: Text | None
     score: float | None = None
     standing: float | None = None  # higher is better: the score, or minus the rank
+    flaw: str | None = None  # why it is compared with no other
+
+
+class Match(NamedTuple):
+    """Two replies by their indices, with the votes for the better one, for the worse, and for neither."""
+
+    better: int
+    worse: int
+    votes: Votes = Votes()
 
 
 class Contest(NamedTuple):
     """All the replies to a prompt. An outcome compares two of them, or is the reason why two cannot be compared."""
 
     replies: list[Reply]
-    outcomes: list[Comparison | str]
+    outcomes: list[Match | str]
 
 
 def contest_of(rows: list[Values], layout: DataLayout) -> Contest:
     """There is one row, except where each reply has its own."""
     values = rows[0]
     if layout.form == "pair":
-        chosen, rejected = _sides(values, layout)
-        replies = chosen + rejected
-        pairs = product(range(len(chosen)), range(len(chosen), len(replies)))
-        return Contest(replies, [Comparison(better, worse) for better, worse in pairs])
-    cells = _reply_cells(rows, layout)
-    replies = [_reply(*each) for each in cells]
-    if layout.form == "side by side" and layout.has("winner"):
-        best = layout.labels.index(_winner(layout.cell(values, "winner"), layout))
-        return Contest(replies, [Comparison(best, other) for other in range(len(replies)) if other != best])
-    if (
-        layout.form == "list"
-        and not layout.has("scores", "ranks")
-        and not isinstance(_items(values, layout)[0].value, dict)
-    ):
-        raise MalformedError(
-            f'nothing says which of "{layout.roles["responses"][0]}" is better. Name a list with `columns`: '
-            "scores=COLUMN where higher is better, or ranks=COLUMN where lower is. Or have `prefpad rank` score them."
-        )
-    if layout.form != "row a reply":
+        return _given_pairs(values, layout)
+    replies = [_reply(*cells) for cells in _reply_cells(rows, layout)]
+    indices = range(len(replies))
+    if layout.has_votes and (votes := _votes(values, layout, [f"votes_{label}" for label in layout.labels])):
+        *counts, tied = votes
+        found = [_by_votes(i, j, Votes(counts[i], counts[j], tied), layout) for i, j in combinations(indices, 2)]
+        return Contest(replies, found)
+    if layout.form == "side by side" and (layout.has("winner") or layout.has_votes):
+        winner = _winner(layout.cell(values, "winner"), layout)
+        if winner != TIE:
+            best = layout.labels.index(winner)
+            return Contest(replies, [Match(best, other) for other in indices if other != best])
+        if not layout.reading.soft_labels:
+            return Contest(replies, [TIE])
+        return Contest(replies, [Match(*pair, _TIED) for pair in combinations(indices, 2)])
+    if layout.form == "trials":
+        replies = [_as_trial(reply, row, values, layout) for reply, row in zip(replies, rows, strict=True)]
+    elif layout.form != "row a reply":
         replies = _with_lists(replies, values, layout)
-    return Contest(replies, list(_round_robin(replies)))
+    return _round_robin(replies, layout)
+
+
+def _given_pairs(values: Values, layout: DataLayout) -> Contest:
+    chosen, rejected = _sides(values, layout)
+    replies = chosen + rejected
+    votes = Votes()
+    if layout.has_votes and (counts := _votes(values, layout, VOTES[:2])):
+        votes = Votes(*counts)
+    elif layout.reading.soft_labels and chosen[0].score is not None and chosen[0].score == rejected[0].score:
+        votes = _TIED
+    if votes.share == 0.5 and not layout.reading.soft_labels:
+        return Contest(replies, [TIE])
+    pairs = product(range(len(chosen)), range(len(chosen), len(replies)))
+    return Contest(replies, [Match(better, worse, votes) for better, worse in pairs])
+
+
+def _votes(values: Values, layout: DataLayout, roles: Sequence[str]) -> list[float] | None:
+    """The votes for each reply, and then those for a tie. None if the row has none."""
+    counted = [_amount(layout.cell(values, role)) for role in (*roles, VOTES[2])]
+    if any(counted):
+        return [count or 0 for count in counted]
+    cell = layout.cell(values, "probability")
+    if cell is None or (probability := number(cell)) is None:
+        return None
+    if not 0 <= probability <= 1 or len(roles) > 2:
+        raise MalformedError(
+            f'"{cell.column}" is {probability:g}; expected the probability, from 0 to 1, that the first of two '
+            "replies is the better one."
+        )
+    return [probability, round(1 - probability, 15), 0]
+
+
+def _amount(cell: Cell | None) -> float | None:
+    value = number(cell) if cell else None
+    if cell and value is not None and value < 0:
+        raise MalformedError(f'"{cell.column}" is {value:g}; expected 0 or more. Mend or remove the row.')
+    return value
+
+
+def _by_votes(first: int, second: int, votes: Votes, layout: DataLayout) -> Match | str:
+    if votes.first == votes.second and not (layout.reading.soft_labels and any(votes)):
+        return TIE
+    return Match(first, second, votes) if votes.first >= votes.second else Match(second, first, votes.swapped())
+
+
+def row_weight(values: Values, layout: DataLayout) -> float:
+    weight = _amount(layout.cell(values, "weight"))
+    if weight is None or weight > _MOST_WEIGHT:
+        found = "missing or not a number" if weight is None else f"{weight:g}"
+        raise MalformedError(f'"{layout.roles["weight"][0]}" is {found}; expected a finite weight, such as 1.')
+    return weight
+
+
+def _as_trial(reply: Reply, row: Values, first: Values, layout: DataLayout) -> Reply:
+    """With its own row's system message. The trials of a task share the tools and images of the first."""
+    if any(layout.cell(row, role) != layout.cell(first, role) for role in ("tools", "chat_template_kwargs", "images")):
+        return reply._replace(flaw="trial with other tools, images or settings than its task's first")
+    return reply._replace(text=whole_conversation(row, layout, reply.text)) if isinstance(reply.text, list) else reply
 
 
 def all_replies(rows: list[Values], layout: DataLayout) -> list[Text]:
@@ -78,7 +148,7 @@ def all_replies(rows: list[Values], layout: DataLayout) -> list[Text]:
         texts = [text for index, text in enumerate(sides) if index < 2 or text not in sides[:index]]
     else:
         cells = [text for text, _, _ in _reply_cells(rows, layout)]
-        if layout.labels and layout.form != "list":  # a row may fill only some of the columns
+        if layout.labels and layout.form not in ("list", "supervised"):  # a row may fill only some of the columns
             cells = [cell for cell in cells if cell and not is_blank(cell.value)]
         texts = list(map(_text, cells))
     if None in texts or (layout.wanted is Wanted.REPLIES and not texts):
@@ -91,7 +161,7 @@ def _reply_cells(rows: list[Values], layout: DataLayout) -> list[tuple[Cell | No
     if layout.form == "list":
         items = _items(rows[0], layout)
         return [(_inner(item), _field(item, _SCORE_KEYS), _field(item, ("rank",))) for item in items]
-    if layout.labels and layout.form != "row a reply":
+    if layout.labels and layout.form not in ("row a reply", "trials", "supervised"):
         kinds = ("response", "score", "rank")
         return [tuple(layout.cell(rows[0], f"{kind}_{label}") for kind in kinds) for label in layout.labels]
     roles = (layout.reply_role or "response", "scores", "ranks")
@@ -158,12 +228,14 @@ def _winner(cell: Cell | None, layout: DataLayout) -> str:
     if said[0] not in "-." and squash(said) in labels:
         return labels[squash(said)]
     if _TIES.fullmatch(squash(said)):
-        raise UnusableError(TIE)
+        return TIE
     hint = "Write one of those in each row"
     if said.isdigit():
         up = range(len(layout.labels) + 1)
         hint = 'If a number stands for a tie, write "tie" in its place. Then say what the others mean, with `columns`: '
         hint += "; ".join(_numbering(layout, numbers) for numbers in (up[:-1], up[1:], up[-2::-1]))
+    elif re.fullmatch(r"0?\.\d+", said):
+        hint += f", or if it is the probability that the first wins, set `columns` to probability={cell.column}"
     elif said.startswith("-"):
         hint += ", since a signed number does not tell which way it points"
     raise MalformedError(
@@ -198,19 +270,32 @@ def _field(item: Cell, keys: tuple[str, ...]) -> Cell | None:
 
 
 def _with_lists(replies: list[Reply], values: Values, layout: DataLayout) -> list[Reply]:
-    """Apply the row's lists of scores and of ranks. Ranks decide where there are both."""
+    """Apply the row's lists of scores, ranks and finish reasons. Ranks decide where there are scores too."""
+    is_judged = layout.form != "list" or layout.has("scores", "ranks")
+    if not is_judged and not isinstance(_items(values, layout)[0].value, dict):
+        raise MalformedError(
+            f'nothing says which of "{layout.roles["responses"][0]}" is better. Name a list with `columns`: '
+            "scores=COLUMN where higher is better, or ranks=COLUMN where lower is. Or have `prefpad rank` score them."
+        )
     for role in ("scores", "ranks"):
-        cell = layout.cell(values, role)
-        if cell is None or not (items := structure(cell, list)):
-            continue
-        if len(items) != len(replies):
-            raise MalformedError(f'"{cell.column}" has {len(items)} values for {len(replies)} replies. Give one each.')
-        numbers = [number(Cell(f"{cell.column}[{index}]", item)) for index, item in enumerate(items)]
-        replies = [
-            Reply(reply.text, value, value) if role == "scores" else reply._replace(standing=value and -value)
-            for reply, value in zip(replies, numbers, strict=True)
-        ]
+        if numbers := [number(item) for item in _one_each(layout.cell(values, role), replies)]:
+            replies = [
+                Reply(reply.text, value, value) if role == "scores" else reply._replace(standing=value and -value)
+                for reply, value in zip(replies, numbers, strict=True)
+            ]
+    if layout.form == "list":
+        for index, reason in enumerate(_one_each(Cell(FINISH_REASONS, values.get(FINISH_REASONS)), replies)):
+            if not is_finished(reason.value):
+                replies[index] = replies[index]._replace(flaw="unfinished reply")
     return replies
+
+
+def _one_each(cell: Cell | None, replies: list[Reply]) -> list[Cell]:
+    if cell is None or not (items := structure(cell, list)):
+        return []
+    if len(items) != len(replies):
+        raise MalformedError(f'"{cell.column}" has {len(items)} values for {len(replies)} replies. Give one each.')
+    return [Cell(f"{cell.column}[{index}]", item) for index, item in enumerate(items)]
 
 
 def _check_count(replies: int) -> None:
@@ -218,16 +303,19 @@ def _check_count(replies: int) -> None:
         raise MalformedError(f"the prompt has more than the limit of {MAX_REPLIES} replies. Keep fewer.")
 
 
-def _round_robin(replies: list[Reply]) -> Iterator[Comparison | str]:
+def _round_robin(replies: list[Reply], layout: DataLayout) -> Contest:
     _check_count(len(replies))
     if len(replies) < 2:
-        yield "only one reply"
+        return Contest(replies, ["only one reply"])
+    replies = [each._replace(flaw=_NO_SCORE) if each.standing is None and not each.flaw else each for each in replies]
+    found: list[Match | str] = []
     for (i, first), (j, second) in combinations(enumerate(replies), 2):
         if first.text is None or second.text is None:
-            yield MISSING_REPLY
-        elif first.standing is None or second.standing is None:
-            yield "reply without a score"
+            found.append(MISSING_REPLY)
+        elif first.flaw or second.flaw or first.standing is None or second.standing is None:
+            found.append(first.flaw or second.flaw or _NO_SCORE)
         elif first.standing == second.standing:
-            yield TIE
+            found.append(_by_votes(i, j, _TIED, layout))
         else:
-            yield Comparison(i, j) if first.standing > second.standing else Comparison(j, i)
+            found.append(Match(i, j) if first.standing > second.standing else Match(j, i))
+    return Contest(replies, found)

@@ -22,7 +22,7 @@ from prefpad.data.layout import NUMBERS, ColumnMapping, lookup
 from prefpad.data.media import as_parts
 from prefpad.data.messages import spells_messages
 from prefpad.data.pairs import HEAD_ROWS
-from prefpad.data.records import TextExample
+from prefpad.data.records import TRIALS_OF, VOTES, TextExample
 from prefpad.data.source import Source, digest, open_source
 from prefpad.data.storage import IMAGE_COLUMNS, JSON_COLUMNS, Record, write_arrow
 from prefpad.data.values import is_blank, is_missing, quoted
@@ -114,14 +114,18 @@ def records(
         kept = {name: None if is_missing(value := lookup(last.row, name)) else value for name in (*keep, *others)}
         unseen -= {name for name in unseen if name in last.row or kept[name] is not None}
         record = as_record(last, image_form)
-        if taken := [name for name in keep if name in record]:
+        if taken := [name for name in keep if name in record and name not in (*VOTES, TRIALS_OF)]:
             raise PrefPadError(f"Unpaired data has {quoted(taken)} of its own. Leave that out of `keep_columns`.")
         texts = {name: text for name, text in record.items() if isinstance(text, str) and not is_blank(text)}
         spelled = {name for name, text in texts.items() if spells_messages(text)}
         if number < HEAD_ROWS:
             textual |= texts.keys() - spelled
         marks = {PLAIN_TEXT: bool(spelled - textual), WHOLE_TEXTS: _looks_asked(last) and stood_joined(last)}
-        yield record | kept | {name: True for name, is_set in marks.items() if is_set}
+        yield (
+            record
+            | {name: value for name, value in kept.items() if name not in record}
+            | {name: True for name, is_set in marks.items() if is_set}
+        )
     if last and unseen:
         raise PrefPadError(
             f"`keep_columns` names {quoted(sorted(unseen))}, but the columns of {last.origin.source} are "
@@ -147,7 +151,9 @@ def as_record(example: TextExample, image_form: ImageForm = ImageFile.address) -
     for name in IMAGE_COLUMNS:
         if images := getattr(example, name):
             record[name] = list(map(image_form, images))
-    return record | example.numbers
+    if example.task is not None:
+        record[TRIALS_OF] = example.task
+    return record | {name: value for name, value in example.numbers.items() if name != "target"}
 
 
 def _stream(source: Source, strict: bool, keep: Sequence[str]) -> Iterator[Record]:

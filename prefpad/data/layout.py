@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from prefpad.data.records import DataKind, MalformedError, UnusableError, Wanted
+from prefpad.data.records import TRIALS_OF, VOTES, DataKind, MalformedError, Reading, UnusableError, Wanted
 from prefpad.data.values import Cell, SheetCell, is_blank, is_missing, parse, quoted, squash
 from prefpad.errors import PrefPadError
 
@@ -45,21 +45,34 @@ _ALIASES = {
     "margin": "",
     "ref_chosen_logps": "",
     "ref_rejected_logps": "",
+    "votes_chosen": "chosen_votes",
+    "votes_rejected": "rejected_votes",
+    "votes_tied": "votes_tie tie_votes tied_votes",
+    "probability": "prob soft_label preference_probability probability_a prob_a p_a probability_chosen prob_chosen "
+    "p_chosen chosen_probability",
+    TRIALS_OF: "",
     "images": "image img image_path image_paths img_path image_file image_url image_urls img_url",
     "rejected_images": "rejected_image",
     "videos": "video video_path video_url",
     "audios": "audio audio_path audio_url",
 }
-_UNPAIRED_ROLES = {"completion": "response", "label": "winner"}  # what TRL calls them in unpaired data
+_SYNONYMS = {"completion": "response", "label": "winner", "task": TRIALS_OF}  # in `columns`
 PROMPT_ROLES = ("system", "history", "prompt", "messages", "question", "input")
-_REPLY_ROLES = {"pair": ("chosen", "response", "messages"), "labelled": ("response", "messages")}
+_REPLY_ROLES = {
+    "pair": ("chosen", "response", "messages"),
+    "labelled": ("response", "messages"),
+    "trials": ("messages",),
+    "supervised": ("text", "chosen", "response", "messages"),
+}
+_NUMBER_ROLES = ("score", "rank", "winner", "votes", "probability", "weight", *NUMBERS)
 QUESTION_ROLES = ("prompt", "messages", "question")
 _LABEL = r"([a-h]|\d{1,3})"
-_LABELLED_ROLE = re.compile(rf"(response|score|rank)_{_LABEL}")
+_LABELLED_ROLE = re.compile(rf"(response|score|rank|votes)_{_LABEL}")
 _LABELLED_NAMES = {
     "response": re.compile(rf"(?:response|answer|completion|output|reply|conversation|summary){_LABEL}"),
     "score": re.compile(rf"(?:score|rating|reward){_LABEL}"),
     "rank": re.compile(rf"rank{_LABEL}"),
+    "votes": re.compile(rf"votes(?:for)?{_LABEL}"),
 }
 
 
@@ -82,16 +95,13 @@ class DataLayout:
     reshaped: frozenset[str] = frozenset()  # columns that go into the pair whole, but not as they are written
     given: frozenset[str] = frozenset()  # the roles that the user has set
     wanted: Wanted = Wanted.EXAMPLES
+    reading: Reading = field(default_factory=Reading)
 
     def cell(self, values: Values, role: str) -> Cell | None:
         blank = None
         for column in self.roles.get(role, ()):
             value = self.derived[role](values) if role in self.derived else lookup(values, column)
-            if (
-                isinstance(value, SheetCell)
-                and value.fault
-                and not role.startswith(("score", "rank", "winner", *NUMBERS))
-            ):
+            if isinstance(value, SheetCell) and value.fault and not role.startswith(_NUMBER_ROLES):
                 raise UnusableError(f'{value.fault} in "{column}"')
             if not is_blank(value):
                 return Cell(column, value)
@@ -117,12 +127,12 @@ class DataLayout:
         """The columns that go into an example. What `sample` and `rank` do not read, they pass on."""
         roles = [*PROMPT_ROLES, "tools", "chat_template_kwargs", "images", "videos", "audios"]
         if self.wanted is not Wanted.PROMPTS:
-            roles += self.roles.keys() - {"context"} if self.wanted is Wanted.EXAMPLES else ["responses"]
+            roles += self.roles.keys() - {"context", TRIALS_OF} if self.wanted is Wanted.EXAMPLES else ["responses"]
         return frozenset(column for role in roles for column in self.roles.get(role, ()))
 
     @cached_property
     def reply_role(self) -> str:
-        """The role of a pair's chosen reply, or of an unpaired row's only one. Empty for the other forms."""
+        """The role of a pair's chosen reply, or of a row's only one. Empty for the other forms."""
         return next(filter(self.has, _REPLY_ROLES.get(self.form or "", ())), "")
 
     @cached_property
@@ -145,13 +155,45 @@ class DataLayout:
         judged = self.has(
             "winner", "scores", "ranks", *(f"{kind}_{x}" for kind in ("score", "rank") for x in self.labels)
         )
-        if len(self.labels) > 1 and (judged or unjudged):
+        if len(self.labels) > 1 and (judged or unjudged or self.has_votes):
             return "side by side"
         if self.has("responses"):
             return "list"
         if self.has("response") and self.has("scores", "ranks") and self.prompt_columns:
             return "row a reply"
-        return "labelled" if self.has_label else None
+        if self.has_label:
+            return "labelled"
+        if unjudged:
+            return None
+        if self.reading.kind is DataKind.SUPERVISED:
+            return "supervised" if self.has(*_REPLY_ROLES["supervised"]) else None
+        return "trials" if self.has("messages") and self.has("scores", "ranks") else None
+
+    @cached_property
+    def vote_roles(self) -> list[str]:
+        return [role for role in self.roles if role.startswith(("votes", "probability"))]
+
+    @cached_property
+    def has_votes(self) -> bool:
+        """Whether a column counts the votes for each reply, or gives the probability that the first is better."""
+        sides = (
+            [f"votes_{label}" for label in self.labels] if self.labels[1:] and not self.has("rejected") else VOTES[:2]
+        )
+        return self.has("probability") or all(map(self.has, sides))
+
+    @cached_property
+    def has_rewards(self) -> bool:
+        """Whether each row is an agent's trial, with a reward that may serve as its label."""
+        judges = [name for role in ("winner", "scores") for name in self.roles.get(role, ())]
+        is_alone = self.has("messages") and not self.has("response", "responses", "rejected")
+        return is_alone and bool(judges) and squash(judges[0]) in ("reward", "rewards")
+
+    @cached_property
+    def takes_whole_conversations(self) -> bool:
+        """Whether a reply is all of a conversation from its first answer on, and not only its last answer."""
+        if self.form == "labelled":
+            return self.reply_role == "messages" and (self.has_rewards or TRIALS_OF in self.given)
+        return self.form in ("trials", "supervised") and self.reply_role in ("messages", "text")
 
     @property
     def has_label(self) -> bool:
@@ -161,11 +203,15 @@ class DataLayout:
     @cached_property
     def kind(self) -> DataKind:
         """This decides the kind of every example that is read as text."""
-        return DataKind.UNPAIRED if self.form == "labelled" and self.wanted is Wanted.EXAMPLES else DataKind.PAIRS
+        if self.wanted is not Wanted.EXAMPLES:
+            return DataKind.PAIRS
+        if self.form == "labelled" and self.reading.kind is not DataKind.SUPERVISED:
+            return DataKind.UNPAIRED
+        return self.reading.kind if self.reading.kind in (DataKind.GROUPS, DataKind.SUPERVISED) else DataKind.PAIRS
 
     @property
     def gives_pairs(self) -> bool:
-        return self.form not in (None, "labelled")
+        return self.form not in (None, "labelled", "supervised")
 
     @property
     def ignores_label(self) -> bool:
@@ -177,13 +223,19 @@ class DataLayout:
         prompt = self.prompt_columns
         if self.wanted is not Wanted.EXAMPLES:
             return " + ".join(prompt) or "implicit prompt"
-        if self.form == "labelled" or (self.form == "pair" and self.has("prompt") and self.reply_role != "messages"):
-            hidden = self.reply_role if self.form == "labelled" else "messages"
-            prompt = [column for column in prompt if column not in self.roles.get(hidden, ())]
+        if self.form != "pair":
+            prompt = [column for column in prompt if column not in self.roles.get(self.reply_role, ())]
+        elif self.has("prompt") and self.reply_role != "messages":
+            prompt = [column for column in prompt if column not in self.roles.get("messages", ())]
         replies = [self.roles[role][0] for role in self.read_roles]
         text = f"{' + '.join(prompt) or 'implicit prompt'} -> {' / '.join(replies)}"
         judges = [role for role in ("winner", "scores", "ranks") if self.has(role) and self.form != "pair"]
-        text += f" by {self.roles[judges[0]][0]}" if judges else ""
+        if self.has_votes:
+            text += f" by {', '.join(self.roles[role][0] for role in self.vote_roles)}"
+        elif judges and self.form != "supervised":
+            text += f" by {self.roles[judges[0]][0]}"
+        if self.form == "trials" and self.has(TRIALS_OF):
+            text += f", for each {self.roles[TRIALS_OF][0]}"
         return f"{self.name}: {text}" if self.name else text
 
 
@@ -201,12 +253,12 @@ def parse_columns(columns: ColumnMapping) -> dict[str, str]:
     if not isinstance(columns, Mapping | None):
         raise PrefPadError('`columns` must be a dict such as {"prompt": "question"}, or the text "prompt=question".')
     columns = {"scores": "", "ranks": "", **columns} if columns and columns.get("label") else columns
-    columns = {_UNPAIRED_ROLES.get(role, role): column for role, column in (columns or {}).items()}
+    columns = {_SYNONYMS.get(role, role): column for role, column in (columns or {}).items()}
     for role in columns:
-        if role not in (*_ALIASES, "split") and not _LABELLED_ROLE.fullmatch(str(role)):
+        if role not in (*_ALIASES, "split", "text") and not _LABELLED_ROLE.fullmatch(str(role)):
             raise PrefPadError(
                 f'`columns` names the unknown role "{role}". Write role=column, where the role is one of '
-                f"{', '.join(_ALIASES)}, completion, label, split, response_a, response_b, score_a or score_b."
+                f"{', '.join(_ALIASES)}, completion, label, split, task, text, response_a, score_a, votes_a and so on."
             )
     return {role: str(column or "") for role, column in columns.items()}
 

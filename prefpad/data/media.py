@@ -17,7 +17,7 @@ from prefpad.data.counts import counted
 from prefpad.data.images import IMAGE, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, ImageFile, decoded_size
 from prefpad.data.layout import DataLayout
 from prefpad.data.parts import IMAGES, NO_MEDIA
-from prefpad.data.records import MalformedError, Message, Origin, Text, TextExample, UnusableError
+from prefpad.data.records import DataKind, MalformedError, Message, Origin, Text, TextExample, UnusableError
 from prefpad.data.values import Cell, is_blank, leaves, structure
 
 SUCH_AS = ", such as "  # in a reason for skipping, this stands between the fault and the file
@@ -31,6 +31,12 @@ def with_images(example: TextExample, layout: DataLayout) -> TextExample:
     """The example as it is, if it has no image."""
     row = example.row
     prompt = example.prompt
+    reply = example.replies[0] if layout.kind is DataKind.SUPERVISED and len(example.replies) == 1 else ""
+    if isinstance(prompt, list) and isinstance(reply, list) and any(said["role"] == "user" for said in reply):
+        # In a conversation to imitate, the user may show an image in any turn.
+        answers = [said for said in reply if said["role"] != "user"]
+        whole = with_images(replace(example, prompt=prompt + reply, replies=(answers,)), layout)
+        return replace(whole, prompt=whole.prompt[: len(prompt)], replies=(whole.prompt[len(prompt) :],))
     for role in ("videos", "audios"):
         if cells := _items(layout.cell(row, role)):
             raise MalformedError(

@@ -3,43 +3,43 @@
 A row that holds no preference is skipped and counted; one that cannot be read is an error.
 """
 
-import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice
-from typing import Any
 
-from prefpad.data.boundary import DIFFERENT_PROMPTS, EMPTY_REPLY
-from prefpad.data.contests import MISSING_REPLY, Reply, all_replies, contest_of, row_label
+from xxhash import xxh3_64_intdigest
+
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.json_columns import keep_text, text_columns
-from prefpad.data.layout import PROMPT_ROLES, QUESTION_ROLES, ColumnMapping, DataLayout, Values, lookup, parse_columns
-from prefpad.data.media import SUCH_AS, with_images
-from prefpad.data.messages import STRUCTURE_KEYS, unpack
-from prefpad.data.parts import Schema, tool_schemas
-from prefpad.data.prompts import NO_PROMPT, row_example
+from prefpad.data.layout import PROMPT_ROLES, ColumnMapping, DataLayout, Values, lookup, parse_columns
+from prefpad.data.media import SUCH_AS
+from prefpad.data.messages import text_or_messages
+from prefpad.data.prompts import row_example
 from prefpad.data.recognition import by_label, recognise
-from prefpad.data.records import DataKind, MalformedError, Origin, Row, Text, TextExample, UnusableError, Wanted
+from prefpad.data.records import (
+    TRIALS_OF,
+    DataKind,
+    MalformedError,
+    Origin,
+    Reading,
+    Row,
+    TextExample,
+    UnusableError,
+    Wanted,
+)
+from prefpad.data.storage import to_json
 from prefpad.data.values import (
     MAX_COLUMNS,
     MAX_REPLIES,
-    MAX_ROW_CHARS,
-    TOO_LONG,
     TOO_WIDE,
-    Cell,
     is_blank,
-    leaves,
-    number,
-    structure,
 )
+from prefpad.data.views import BEATEN, UNDESIRABLE, flaw_of, outcomes
+from prefpad.data.votes import as_groups, gathered, with_votes_merged
 from prefpad.data.watch import PromptWatch
 from prefpad.errors import PrefPadError
 
 HEAD_ROWS = 100  # looked at before the first pair, so that a key missing from the first rows does not decide the layout
-
-_FENCE = re.compile(r"```\w*")  # around a list that was pasted from Markdown
-_CONVERSATION_ROLES = ("input", "prompt", "messages", "chosen", "rejected", "response")
 
 
 def examples_from_rows(
@@ -48,44 +48,65 @@ def examples_from_rows(
     *,
     columns: ColumnMapping = None,
     notices: Notices | None = None,
-    needs_pairs: bool = False,
+    reading: Reading | None = None,
     wanted: Wanted = Wanted.EXAMPLES,
+    stream: bool = False,
 ) -> Iterator[TextExample]:
     """Yield the usable examples of any rows, and enter all rows in `counts`. The examples are all of one kind."""
     notices = notices or Notices()
-    mapping = parse_columns(columns)
+    reading = reading if reading and wanted is Wanted.EXAMPLES else Reading()
+    find = partial(recognise, columns=parse_columns(columns), reading=reading, wanted=wanted)
+    examples = _usable(_by_prompt(_with_layouts(iter(rows), find, notices), stream), counts, notices)
+    if reading.kind is DataKind.GROUPS:
+        examples = as_groups(examples, reading, counts, stream=stream)
+    elif reading.soft_labels:
+        examples = with_votes_merged(examples, counts, stream=stream)
+    for example in examples:
+        counts.examples += 1
+        yield example
+
+
+def _usable(
+    prompts: Iterable[tuple[list[Row], DataLayout]], counts: RowCounts, notices: Notices
+) -> Iterator[TextExample]:
     current = None
     reasons: dict[str, str] = {}  # images with the same fault are counted together, and the first is named
-    find = partial(recognise, columns=mapping, needs_pairs=needs_pairs, wanted=wanted)
-    for group, layout in _by_prompt(_with_layouts(iter(rows), find, notices)):
+    for rows, layout in prompts:
+        origin = rows[0].origin
         if layout is not current:
             if current and current.kind is not layout.kind:
                 raise PrefPadError(
-                    f"{group[0].origin}: this row's columns make pairs ({layout.describe()}), but the rows before it "
-                    "are unpaired. Put each kind in its own file."
+                    f"{origin}: this row's columns make pairs ({layout.describe()}), but the rows before it are "
+                    "unpaired. Put each kind in its own file."
                 )
             current = layout
             watch = PromptWatch(layout, notices)
             counts.layout = layout.describe()
             counts.kind = layout.kind
             counts.used = layout.used
-            if wanted is Wanted.EXAMPLES and layout.ignores_label and mapping.keys().isdisjoint(("scores", "ranks")):
+            if (
+                layout.wanted is Wanted.EXAMPLES
+                and layout.ignores_label
+                and layout.given.isdisjoint(("scores", "ranks"))
+            ):
                 label = layout.roles["winner"][0]
                 notices.once(
                     "unused label",
-                    f'{group[0].origin}: "{label}" is not used, as neighbouring rows are paired by their scores. To '
-                    f"read the data as unpaired, set `columns` to label={label}.",
+                    f'{origin}: "{label}" is not used, as neighbouring rows are paired by their scores. To read the '
+                    f"data as unpaired, set `columns` to label={label}.",
                 )
-        counts.rows += len(group)
-        for example in outcomes([row.values for row in group], layout, group[0].origin):
-            reason = example if isinstance(example, str) else _flaw(example, layout)
-            if reason:
-                counts.skip(reasons.setdefault(reason.partition(SUCH_AS)[0], reason), group[0].origin)
+        counts.rows += len(rows)
+        for example in outcomes([row.values for row in rows], layout, origin):
+            reason = example if isinstance(example, str) else flaw_of(example, layout)
+            if reason in (UNDESIRABLE, BEATEN):  # `strict` lets these pass, as nothing is wrong with them
+                counts.asked_for.add(reason)
+                counts.skipped.add(reason, origin)
+            elif reason:
+                counts.skip(reasons.setdefault(reason.partition(SUCH_AS)[0], reason), origin)
             elif not isinstance(example, str):
                 watch.check(example)
                 for mend in example.mends:
-                    counts.remarks.add(mend, example.origin)
-                counts.examples += 1
+                    counts.remarks.add(mend, origin)
                 yield example
 
 
@@ -110,7 +131,8 @@ def example_from_row(values: Values, origin: Origin, *, needs_pairs: bool = Fals
 
 @lru_cache(maxsize=64)
 def _layout_of(names: tuple[str, ...], needs_pairs: bool) -> tuple[DataLayout, PromptWatch]:
-    layout = recognise(dict.fromkeys(names), {} if needs_pairs else by_label(names, {}), needs_pairs=needs_pairs)
+    reading = Reading(DataKind.PAIRS if needs_pairs else None)
+    layout = recognise(dict.fromkeys(names), {} if needs_pairs else by_label(names, {}), reading)
     return layout, PromptWatch(layout, Notices())
 
 
@@ -134,8 +156,8 @@ def _with_layouts(
         yield keep_text(row, textual, notices), layout
 
 
-def _by_prompt(rows: Iterator[tuple[Row, DataLayout]]) -> Iterator[tuple[list[Row], DataLayout]]:
-    """Each row alone, or, where each reply has its own row, the neighbours that share a prompt."""
+def _by_prompt(rows: Iterator[tuple[Row, DataLayout]], stream: bool) -> Iterator[tuple[list[Row], DataLayout]]:
+    """Each row alone. Where each reply has its own row, the neighbours that share a prompt, or the trials of a task."""
 
     def prompt(found: tuple[Row, DataLayout]) -> list[object] | None:
         row, layout = found
@@ -144,113 +166,36 @@ def _by_prompt(rows: Iterator[tuple[Row, DataLayout]]) -> Iterator[tuple[list[Ro
         roles = (*PROMPT_ROLES, "context", "images")
         return [lookup(row.values, name) for role in roles for name in layout.roles.get(role, ())]
 
-    for shared, run in groupby(rows, prompt):
+    for (shared, are_trials), run in groupby(rows, lambda found: (prompt(found), found[1].form == "trials")):
+        if are_trials:
+            yield from _by_task(run, stream)
         while group := list(islice(run, 1 if shared is None else MAX_REPLIES + 1)):
             yield [row for row, _ in group], group[-1][1]
 
 
-def outcomes(rows: list[Values], layout: DataLayout, origin: Origin) -> Iterator[TextExample | str]:
-    """An example, or the reason why there is none, for each comparison that the rows hold."""
-    values = rows[0]
-    is_header = (isinstance(values.get(name), str) and values[name] == name for name in layout.used & values.keys())
-    try:
-        if next(is_header, False) and all(is_header):
-            yield "repeated header"
-        elif layout.wanted is not Wanted.EXAMPLES:
-            yield _unjudged(rows, layout, origin)
-        elif layout.kind is DataKind.UNPAIRED:
-            yield _example(values, layout, all_replies(rows, layout), origin, label=row_label(values, layout))
-        else:
-            replies, found = contest_of(rows, layout)
-            for each in found:
-                yield (
-                    each
-                    if isinstance(each, str)
-                    else _pair(replies[each.better], replies[each.worse], values, layout, origin)
-                )
-    except UnusableError as reason:
-        yield str(reason)
-    except MalformedError as error:
-        raise PrefPadError(f"{origin}: {error}") from None
+def _by_task(trials: Iterator[tuple[Row, DataLayout]], stream: bool) -> Iterator[tuple[list[Row], DataLayout]]:
+    """Without a column for the task, trials belong together if they are alike up to the first answer."""
+    layouts: list[DataLayout] = []  # the latest, which knows all the columns so far
 
+    def rows() -> Iterator[Row]:
+        for row, layout in trials:
+            layouts[:] = [layout]
+            yield row
 
-def _unjudged(rows: list[Values], layout: DataLayout, origin: Origin) -> TextExample:
-    """The replies are read for a prompt too, as they may hold part of it. But it can do without them."""
-    try:
-        return _example(rows[0], layout, all_replies(rows, layout), origin)
-    except (UnusableError, MalformedError):
-        if layout.wanted is Wanted.REPLIES or not layout.has("history", "input", *QUESTION_ROLES):
-            raise
-        return _example(rows[0], layout, [], origin)
+    def task(row: Row) -> Hashable:
+        (layout,) = layouts
+        try:
+            cell = layout.cell(row.values, TRIALS_OF if layout.has(TRIALS_OF) else "messages")
+            if cell is None or is_blank(cell.value):
+                return None
+            if layout.has(TRIALS_OF):
+                return str(cell.value)
+            opening = row_example(row.values, layout, [text_or_messages(cell)], row.origin).prompt
+            return xxh3_64_intdigest(to_json(opening).encode())
+        except UnusableError:
+            return None
+        except MalformedError as error:
+            raise PrefPadError(f"{row.origin}: {error}") from None
 
-
-def _pair(better: Reply, worse: Reply, values: Values, layout: DataLayout, origin: Origin) -> TextExample | str:
-    if better.text is None or worse.text is None:
-        return MISSING_REPLY
-    found = {"score_chosen": better.score, "score_rejected": worse.score}
-    for role in ("margin", "ref_chosen_logps", "ref_rejected_logps"):
-        if cell := layout.cell(values, role):
-            found[role] = number(cell)
-    numbers = {name: value for name, value in found.items() if value is not None}
-    try:
-        return _example(values, layout, [better.text, worse.text], origin, numbers=numbers)
-    except UnusableError as reason:
-        return str(reason)
-
-
-def _example(values: Values, layout: DataLayout, replies: list[Text], origin: Origin, **judgment: Any) -> TextExample:
-    """These replies with the row's prompt, tools, options for the template, and images."""
-    example = row_example(values, layout, replies, origin)
-    tools = _tools(values, layout)
-    cell = layout.cell(values, "chat_template_kwargs")
-    example = replace(example, tools=tools, chat_template_kwargs=cell and structure(cell, dict), **judgment)
-    return with_images(example, layout)
-
-
-def _tools(values: Values, layout: DataLayout) -> list[Schema] | None:
-    """The row's `tools`, or else those that stand beside the `messages` of its prompt or its replies."""
-    if (cell := layout.cell(values, "tools")) and (tools := tool_schemas(cell)):
-        return tools
-    found = []
-    for role in layout.roles:
-        cell = layout.cell(values, role) if role.partition("_")[0] in _CONVERSATION_ROLES else None
-        if cell and isinstance(request := unpack(cell), dict):
-            found.append(tool_schemas(Cell(f"{cell.column}.tools", request.get("tools"))))
-    first = next(filter(None, found), None)
-    if any(tools not in (None, first) for tools in found):
-        raise UnusableError(DIFFERENT_PROMPTS)
-    return first
-
-
-def _flaw(example: TextExample, layout: DataLayout) -> str | None:
-    """Why a well-formed example would teach nothing, or could not be tokenized."""
-    prompt = example.prompt
-    replies = () if layout.wanted is Wanted.PROMPTS else example.replies
-    if layout.wanted is not Wanted.EXAMPLES:  # `rank` counts the flaws of single replies
-        if is_blank(prompt) or _FENCE.fullmatch(prompt if isinstance(prompt, str) else prompt[-1]["content"]):
-            return NO_PROMPT
-    elif any(map(_is_empty, replies)):
-        return EMPTY_REPLY
-    elif len(replies) == 2 and replies[0] == replies[1] and not example.rejected_images:
-        return "identical replies"
-    turns = [message for text in (prompt, *replies) if isinstance(text, list) for message in text]
-    if any(message["role"] == "user" and is_blank(message["content"]) for message in turns):
-        return "empty user turn"
-    if isinstance(prompt, list) and any(message["role"] == "assistant" and _is_empty([message]) for message in prompt):
-        return "empty assistant turn in the prompt"
-    parts = leaves([prompt, *replies, example.tools, example.chat_template_kwargs], keys=True)
-    text = "".join(part for part in parts if isinstance(part, str))
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
-        return "broken Unicode character"
-    if len(text) > MAX_ROW_CHARS:
-        raise PrefPadError(f"{example.origin}: {TOO_LONG}. Shorten or remove it.")
-    return None
-
-
-def _is_empty(reply: Text) -> bool:
-    if isinstance(reply, str):
-        return is_blank(reply)
-    answers = (message for message in reply if message["role"] == "assistant")
-    return all(is_blank(value) for message in answers for key, value in message.items() if key not in STRUCTURE_KEYS)
+    for run in gathered(rows(), task, stream=stream):
+        yield list(islice(run, MAX_REPLIES + 1)), layouts[0]

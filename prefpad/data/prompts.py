@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from prefpad.data.boundary import is_answered, is_rendered, is_transcript, split_chat, split_text
+from prefpad.data.boundary import is_answered, is_rendered, is_transcript, split_chat, split_conversations, split_text
 from prefpad.data.layout import DataLayout, Values, lookup
 from prefpad.data.messages import earlier_turns, text_or_messages, turn
-from prefpad.data.records import MalformedError, Message, Origin, Text, TextExample, UnusableError
+from prefpad.data.records import TRIALS_OF, MalformedError, Message, Origin, Text, TextExample, UnusableError
 from prefpad.data.values import Cell, is_blank, leaves, parse, squash
 from prefpad.data.watch import has_content
 
@@ -25,6 +25,9 @@ _PASSAGE_KEYS = ("title", "content", "text", "page_content", "contexts", "senten
 
 def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], origin: Origin) -> TextExample:
     """The prompt with these replies: all text if the row is in TRL's plain form or a transcript, else all messages."""
+    task = layout.cell(values, TRIALS_OF) if layout.form in ("trials", "pair") else None
+    if layout.takes_whole_conversations or (task and TRIALS_OF in values):
+        return _of_conversations(values, layout, replies, origin, str(task.value) if task else None)
     mends: list[str] = []
     role, question = _question(values, layout, bool(replies), mends)
     context = _context(values, layout, question)
@@ -47,6 +50,32 @@ def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], ori
         prompt, replies = _chat(context, _as_turns("user", question or []), replies, mends)
     example = TextExample(prompt, tuple(replies), origin, row=values, mends=tuple(mends))
     return _with_other_columns(example, layout, question)
+
+
+def _of_conversations(
+    values: Values, layout: DataLayout, replies: Sequence[Text], origin: Origin, task: str | None
+) -> TextExample:
+    """The example of replies that are whole conversations, or of one whole text."""
+    if layout.form == "supervised" and isinstance(replies[0], str):
+        return TextExample("", tuple(replies), origin, row=values)
+    if any(isinstance(reply, str) for reply in replies):
+        raise MalformedError("a trial is plain text; expected a list of messages.")
+    whole = [whole_conversation(values, layout, list(reply)) for reply in replies]  # type: ignore[arg-type]
+    prompt, rests = split_conversations(whole)
+    if len(rests) == 1 and not rests[0] and is_answered(prompt):
+        raise UnusableError(NO_PROMPT)
+    return TextExample(prompt, tuple(rests), origin, row=values, task=task if rests[1:] else None)
+
+
+def whole_conversation(values: Values, layout: DataLayout, messages: list[Message]) -> list[Message]:
+    """With what the row's other columns put before the messages, unless these have it already."""
+    roles = [message["role"] for message in messages]
+    if layout.form == "pair" or roles[:1] == ["assistant"]:
+        messages = _as_turns("user", _question(values, layout, True, [])[1] or []) + messages
+    context = _context(values, layout, None)
+    if messages and messages[0]["role"] == "system":
+        return messages[:1] + [message for message in context if message["role"] != "system"] + messages[1:]
+    return context + messages
 
 
 def _all_repeat(question: str, replies: Sequence[Text], is_guess: bool) -> bool:
@@ -77,7 +106,8 @@ def _chat(
     context: list[Message], question: list[Message], replies: Sequence[Text], mends: list[str]
 ) -> tuple[list[Message], list[list[Message]]]:
     if question and question[0]["role"] == "system":  # its own comes first; the watch reports one that differs
-        context, question = question[:1] + [message for message in context if message["role"] != "system"], question[1:]
+        context = question[:1] + [message for message in context if message["role"] != "system"]
+        question = question[1:]
     answers = [_as_turns("assistant", reply) for reply in replies]
     if is_answered(question) and not any(answer and answer[0]["role"] != "assistant" for answer in answers):
         own = [answer for answer in answers if answer and question[-len(answer) :] == answer]

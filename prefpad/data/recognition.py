@@ -7,7 +7,7 @@ from functools import partial
 
 from prefpad.data.known import KNOWN, Derived, Known
 from prefpad.data.layout import QUESTION_ROLES, DataLayout, Values, assign, lookup
-from prefpad.data.records import NEEDS_PAIRS, DataKind, MalformedError, Wanted
+from prefpad.data.records import NEEDS_PAIRS, TRIALS_OF, VOTES, DataKind, MalformedError, Reading, Wanted
 from prefpad.data.values import Cell, quoted, squash
 
 # These are the prompt only where no other column is. Those that may also surround a question come last.
@@ -16,11 +16,12 @@ _SURROUNDING = (
     "context dialogue dialog conversation_history chat_history passage trajectory prompts questions instructions "
     "queries article document"
 )
-_TOKEN_IDS = re.compile(r"(chosen|rejected|completion)(input)?ids|inputids(chosen|rejected)")
+_TASK_IDS = re.compile(r"(task|problem|instance|prompt|question|group|scenario)(id|index|idx)")
+_TOKEN_IDS = re.compile(r"(chosen|rejected|completion)(input)?ids|inputids(chosen|rejected)?")
 
 
 def recognise(
-    row: Values, columns: Mapping[str, str], *, needs_pairs: bool = False, wanted: Wanted = Wanted.EXAMPLES
+    row: Values, columns: Mapping[str, str], reading: Reading, wanted: Wanted = Wanted.EXAMPLES
 ) -> DataLayout:
     """The layout of rows like this one. Raises `MalformedError` if they do not hold what is wanted."""
     names = list(row)
@@ -32,8 +33,10 @@ def recognise(
     outputs = [lookup(row, f"output.{index}") for index in range(3)]
     if not layout.form and "instruction" in row and list(map(type, outputs)) == [str, str, type(None)]:  # LLaMA-Factory
         layout = layout_of(names, {"chosen": "output.0", "rejected": "output.1", **columns})
-    layout = replace(layout, wanted=wanted)
-    if needs_pairs and layout.kind is DataKind.UNPAIRED:
+    layout = replace(layout, wanted=wanted, reading=reading)
+    if wanted is Wanted.EXAMPLES:
+        layout = _for_reading(layout, names, columns)
+    if reading.needs_pairs and layout.kind is DataKind.UNPAIRED:
         label = layout.roles["winner"][0]
         can_pair = layout.has("response") and layout.prompt_columns
         raise MalformedError(
@@ -45,13 +48,43 @@ def recognise(
         return layout
     if any(_TOKEN_IDS.fullmatch(squash(name)) for name in names):
         raise MalformedError("the rows hold token ids, not text. Give them straight to a prefpad trainer or collator.")
-    lacking, example = _lack(layout, needs_pairs)
+    lacking, example = _lack(layout)
     raise MalformedError(
         f"{lacking}. The columns are {quoted(names) or 'none'}. Name the right ones with `columns`, as in {example}."
     )
 
 
-def _lack(layout: DataLayout, needs_pairs: bool) -> tuple[str, str]:
+def _for_reading(layout: DataLayout, names: list[str], columns: Mapping[str, str]) -> DataLayout:
+    """With the roles that only some methods and forms have a use for."""
+    reading = layout.reading
+    if not layout.form and reading.kind is DataKind.SUPERVISED and (text := _first_like(names, "text")):
+        return replace(assign(names, {"text": text, **columns}), reading=reading)
+    roles = dict(layout.roles)
+    # Votes decide where nothing else does, and otherwise only under soft labels, or as `--merge-votes` writes them.
+    unvoted = replace(layout, roles={role: roles[role] for role in roles if role not in layout.vote_roles})
+    is_asked = reading.soft_labels or not layout.given.isdisjoint(layout.vote_roles) or all(map(layout.has, VOTES))
+    is_read = layout.has_votes and layout.form in ("pair", "side by side") and (is_asked or not unvoted.form)
+    if not is_read:
+        roles = unvoted.roles
+        layout = replace(
+            layout, unused=[*layout.unused, *(name for role in layout.vote_roles for name in layout.roles[role])]
+        )
+    if layout.form == "trials" and TRIALS_OF not in (*columns, *roles) and (task := _first_like(names, _TASK_IDS)):
+        roles[TRIALS_OF] = [task]
+    if weight := reading.weight_column:
+        if weight not in names and weight.partition(".")[0] not in names:
+            raise MalformedError(
+                f'`weight_column` is "{weight}", but the columns are {quoted(names)}. Use one of those.'
+            )
+        roles["weight"] = [weight]
+    return replace(layout, roles=roles)
+
+
+def _first_like(names: list[str], pattern: str | re.Pattern[str]) -> str | None:
+    return next((name for name in names if re.fullmatch(pattern, squash(name))), None)
+
+
+def _lack(layout: DataLayout) -> tuple[str, str]:
     """What is missing, and the setting that would supply it."""
     if layout.wanted is Wanted.PROMPTS:
         return "found no prompt", "--columns prompt=COLUMN"
@@ -59,16 +92,25 @@ def _lack(layout: DataLayout, needs_pairs: bool) -> tuple[str, str]:
         return "found no list of replies, such as `prefpad sample` makes", "--columns responses=COLUMN"
     if len(layout.labels) > 1:
         return "no column says which reply won", "winner=COLUMN"
-    unpaired = "" if needs_pairs else ", or for unpaired data prompt=COLUMN,completion=COLUMN,label=COLUMN"
+    if layout.reading.kind is DataKind.SUPERVISED:
+        return "found nothing to train on", "messages=COLUMN, or prompt=COLUMN,completion=COLUMN, or text=COLUMN"
+    unpaired = (
+        "" if layout.reading.needs_pairs else ", or for unpaired data prompt=COLUMN,completion=COLUMN,label=COLUMN"
+    )
     return "found no chosen and rejected replies", f"prompt=COLUMN,chosen=COLUMN,rejected=COLUMN{unpaired}"
 
 
 def by_label(names: Iterable[str], columns: Mapping[str, str]) -> dict[str, str]:
-    """`columns`, so that rows with both a label and a score are read by the label, unless the user named the score."""
+    """`columns`, so that rows with both a label and a score are read by the label, unless the user named the score.
+
+    The reward of an agent's trial is its label.
+    """
     try:
         layout = layout_of(list(names), columns)
     except MalformedError:  # reading the rows reports it, with the place
         return dict(columns)
+    if layout.form == "trials" and layout.has_rewards and "scores" not in columns:
+        return {"scores": "", "ranks": "", "winner": layout.roles["scores"][0], **columns}
     return {"scores": "", "ranks": "", **columns} if layout.ignores_label else dict(columns)
 
 

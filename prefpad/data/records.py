@@ -20,6 +20,9 @@ NEEDS_PAIRS = (
 # The columns that `prefpad sample` and `prefpad rank --scores` write.
 OF_REPLIES = REPLIES, FINISH_REASONS, SCORES, REWARD_MODEL = "replies", "finish_reasons", "scores", "reward_model"
 CUT = "length"  # the finish reason of a reply that hit the token limit
+VOTES = ("votes_chosen", "votes_rejected", "votes_tied")
+TRIALS_OF = "trials_of"  # the column that names the task of two converted trials
+_NORMAL_ENDS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +94,7 @@ class Reading:
 
     @property
     def needs_pairs(self) -> bool:
-        return self.kind in (DataKind.PAIRS, DataKind.GROUPS)
+        return self.kind in (DataKind.PAIRS, DataKind.GROUPS) or self.soft_labels or bool(self.weight_column)
 
     def stored(self) -> dict[str, Any]:
         """What changes the examples, as JSON. It is empty for plain pairs and for labelled replies."""
@@ -134,7 +137,7 @@ class TextExample:
     replies: tuple[Text, ...]
     origin: Origin
     label: bool | None = None
-    numbers: dict[str, float] = field(default_factory=dict)  # a pair's scores, margin and reference log-probs
+    numbers: dict[str, float] = field(default_factory=dict)  # of a pair: its scores, votes, margin and the like
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the source's own columns
@@ -142,6 +145,7 @@ class TextExample:
     rejected_images: tuple[ImageFile, ...] | None = None  # what the rejected reply sees in place of `images`
     mends: tuple[str, ...] = field(default=(), compare=False)  # how reading changed the row, for the log
     comparisons: tuple[Comparison, ...] = ()
+    task: str | None = None  # set if the replies are an agent's trials, which need not share the user's first words
 
     @property
     def kind(self) -> DataKind:
@@ -155,6 +159,11 @@ class TextExample:
     @property
     def image_keys(self) -> list[list[str]]:
         return [[image.key for image in side] for side in self.shown]
+
+
+def is_finished(reason: object) -> bool:
+    """Whether a reply with this finish reason came to its own end. With none given, it did."""
+    return not reason or str(reason).lower() in _NORMAL_ENDS
 
 
 def two_sides(replies: Sequence[T], label: bool | None, empty: T) -> Sequence[T]:

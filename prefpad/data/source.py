@@ -35,7 +35,7 @@ from prefpad.data.splits import (
     split_files,
     split_of,
 )
-from prefpad.data.values import quoted
+from prefpad.data.values import quoted, squash
 from prefpad.errors import PrefPadError
 
 if TYPE_CHECKING:
@@ -91,15 +91,16 @@ class Source:
             counts,
             columns=self.columns,
             notices=self.notices,
-            needs_pairs=self.needs_pairs,
+            reading=self.reading,
             wanted=wanted,
+            stream=self.streaming,
         )
         if not counts.examples:
             raise counts.empty_error(self.name, noun=None if wanted is Wanted.EXAMPLES else "prompt")
 
     def read_as(self, reading: Reading) -> Source:
         """The same data for a method that wants this of it. Whatever reads, encodes or caches the result obeys."""
-        first = next(self.rows(), None) if reading.kind is DataKind.UNPAIRED else None
+        first = next(self.rows(), None) if reading.kind in (DataKind.UNPAIRED, DataKind.SUPERVISED) else None
         columns = by_label(first.values, self.columns) if first else self.columns
         return replace(self, reading=reading, columns=columns)
 
@@ -112,6 +113,21 @@ class Source:
     @property
     def needs_pairs(self) -> bool:
         return self.reading.needs_pairs
+
+    def name_unused_columns(self, *, uses_margin: bool) -> None:
+        """Warn, once, of a `weight` or `margin` column that the loss does not use. A stream is not read for this."""
+        if self.dataset is not None and self.streaming:
+            names = list(self.dataset.column_names or ())
+        else:
+            names = [name for row in islice(self.rows(), HEAD_ROWS) for name in row.values]
+        for name in dict.fromkeys(names):
+            advice = None
+            if squash(name) in ("weight", "weights", "sampleweight") and not self.reading.weight_column:
+                advice = f'To weight each pair of DPO or a reward model by it, set `weight_column` to "{name}".'
+            elif self.columns.get("margin", "margin") in (name, squash(name)) and not uses_margin:
+                advice = "Only the loss of a reward model, or a `loss_fn` of your own, takes a margin."
+            if advice:
+                self.notices.once(f"idle {name}", f'{self.name}: the loss does not use the column "{name}". {advice}')
 
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read. Paths and times play no part."""

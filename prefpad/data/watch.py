@@ -6,7 +6,7 @@ from prefpad.data.boundary import is_transcript
 from prefpad.data.counts import Notices
 from prefpad.data.layout import QUESTION_ROLES, DataLayout, lookup
 from prefpad.data.messages import text_or_messages
-from prefpad.data.records import MalformedError, TextExample, Wanted
+from prefpad.data.records import TRIALS_OF, DataKind, MalformedError, TextExample, Wanted
 from prefpad.data.values import Cell, leaves, quoted
 from prefpad.errors import PrefPadError
 
@@ -34,16 +34,19 @@ class PromptWatch:
         others = [name for role in layout.reply_roles for name in layout.roles[role][role in layout.read_roles :]]
         columns = [*layout.prompt_columns, *layout.roles.get("context", ()), *layout.unused]
         columns += others if layout.wanted is Wanted.EXAMPLES else []
-        self.suspects = [name for name in columns if name not in (*layout.roles.get("history", ()), *layout.reshaped)]
+        read = (*layout.roles.get("history", ()), *layout.roles.get(TRIALS_OF, ()), *layout.reshaped)
+        read += tuple(layout.roles["messages"] if layout.form == "trials" else ())
+        self.suspects = [name for name in columns if name not in read]
         self.named: set[str] = set()
 
     def check(self, example: TextExample) -> None:
         prompt = example.prompt
         layout = self.layout
-        is_empty = isinstance(prompt, str) and not prompt.strip()
+        is_whole_text = layout.kind is DataKind.SUPERVISED and layout.takes_whole_conversations
+        is_empty = isinstance(prompt, str) and not prompt.strip() and not is_whole_text
         by_chance = (
             isinstance(prompt, str)
-            and not layout.prompt_columns
+            and not (layout.prompt_columns or is_whole_text)
             and len(prompt) < _CHANCE_CHARS
             and not is_transcript(prompt)
         )
@@ -69,7 +72,7 @@ class PromptWatch:
                 "be given a role with `columns`: system=COLUMN, context=COLUMN before the prompt, or input=COLUMN "
                 "after it.",
             )
-        if is_empty:
+        if is_empty and layout.kind is not DataKind.SUPERVISED:
             self.notices.once(
                 "empty prompt", f"{example.origin}: the prompt is empty. Such {example.kind.noun}s are kept."
             )

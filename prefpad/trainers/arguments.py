@@ -13,6 +13,7 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from trl import get_peft_config as lora_config
 from trl import get_quantization_config as bnb_config
 
+from prefpad.data.records import DataKind, Reading
 from prefpad.data.source import Source, called, open_source
 from prefpad.data.splits import HELD_OUT, is_held_out
 from prefpad.encode.prepared import is_prepared
@@ -126,7 +127,7 @@ class Recipe:
                     self.mixture,
                     data.columns,
                     seed,
-                    labels=labels,
+                    reading=Reading(DataKind.UNPAIRED if labels else DataKind.PAIRS),
                     strict=self.config.strict,
                     encoding=data.dataset_encoding,
                 )

@@ -12,13 +12,14 @@ import numpy as np
 from trl import DatasetMixtureConfig, get_dataset
 
 from prefpad.atomic import writing_to
-from prefpad.clean.output import write
 from prefpad.data.counts import RowCounts
 from prefpad.data.dataset import records
 from prefpad.data.files import format_of
 from prefpad.data.hub import HUB_PREFIX
-from prefpad.data.records import DataKind, Row
+from prefpad.data.records import DataKind, Reading, Row
 from prefpad.data.source import Source, called, open_source
+from prefpad.data.storage import Record, to_json
+from prefpad.data.votes import gathered, group_key
 from prefpad.encode.plain import MIXTURE_ENTRY
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
@@ -47,7 +48,7 @@ def converted(
     columns: str | None,
     seed: int,
     *,
-    labels: bool,
+    reading: Reading,
     strict: bool,
     encoding: str | None = None,
 ) -> tuple[Source, Source | None]:
@@ -60,14 +61,14 @@ def converted(
     for number, entry in enumerate(mixture.datasets):
         source = _opened(entry, columns, encoding)
         counts = RowCounts(strict=strict)
-        source = source.by_label() if labels else source.pairs_only()
         files.append(Path(scratch_file()))
-        with called(columns="--columns"):
-            rows = records(source.examples(counts, _rows(source, entry.columns)), (), counts)
-            write((row | {MIXTURE_ENTRY: number} for row in rows), files[-1])
+        with called(columns="--columns"), writing_to(files[-1]), files[-1].open("wb") as file:
+            sizes.append(0)
+            for rows in _entry_rows(source, entry.columns, reading, counts):
+                file.write(b" ".join(to_json(row | {MIXTURE_ENTRY: number}).encode() for row in rows) + b"\n")
+                sizes[-1] += 1
         say(counts.describe_reading(source.name))
-        sizes.append(counts.examples)
-        kinds.add(counts.kind)
+        kinds.add(DataKind.GROUPS if reading.kind is DataKind.GROUPS else counts.kind)
     if len(kinds) > 1:
         raise PrefPadError("`datasets` mixes pairs with unpaired data. Keep one kind.")
     sizes = _shares(sizes, [getattr(entry, "fraction", None) for entry in mixture.datasets])
@@ -105,9 +106,22 @@ def _opened(entry: Any, columns: str | None, encoding: str | None) -> Source:
         )
 
 
-def _rows(source: Source, selected: list[str] | None) -> Iterator[Row]:
-    for row in source.rows():
-        yield Row({name: row.values.get(name) for name in selected}, row.origin) if selected else row
+def _entry_rows(
+    source: Source, selected: list[str] | None, reading: Reading, counts: RowCounts
+) -> Iterator[list[Record]]:
+    """Each example as the rows that give it back. A group's pairs stay together, so that no share divides them."""
+    in_groups = reading.kind is DataKind.GROUPS
+    source = source.read_as(replace(reading, kind=DataKind.PAIRS) if in_groups else reading)
+    rows = source.rows()
+    if selected:
+        rows = (Row({name: row.values.get(name) for name in selected}, row.origin) for row in rows)
+    for run in gathered(
+        source.examples(counts, rows), group_key if in_groups else lambda _: None, stream=not in_groups
+    ):
+        found = list(records(run, (), counts))
+        for record in found if reading.weight_column else ():
+            record[str(reading.weight_column)] = record.pop("weight")
+        yield found
 
 
 def _lines(path: Path, count: int) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from prefpad.cli.convert import convert
 from prefpad.data import examples_from_rows, open_source
 from prefpad.data.counts import RowCounts
-from prefpad.data.records import Origin, Row
+from prefpad.data.records import DataKind, Origin, Reading, Row
 
 INPUTS = Path(__file__).with_name("inputs")  # model-written
 ROW = {"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}
@@ -71,4 +71,4 @@ def understand(*rows, columns=None):
     """The pairs and the counts of rows that stand on lines 1, 2, ... of `f`."""
     counts = RowCounts()
     numbered = (Row(values, Origin("f", line)) for line, values in enumerate(rows, 1))
-    return list(examples_from_rows(numbered, counts, columns=columns, needs_pairs=True)), counts
+    return list(examples_from_rows(numbered, counts, columns=columns, reading=Reading(DataKind.PAIRS))), counts
