@@ -11,13 +11,14 @@ from prefpad.notices import say
 
 if TYPE_CHECKING:
     from prefpad.data import Source
+    from prefpad.data.records import Reading
     from prefpad.encode.backend import Tokenizer
     from prefpad.encode.images import ImageEncoder
     from prefpad.encode.settings import EncodeSettings
     from prefpad.engine.heads import Head
     from prefpad.models.runs import Placement
 
-Task = Literal["dpo", "reward"]
+Task = Literal["dpo", "reward", "sft"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 SourceArgument = Annotated[
     str,
@@ -78,8 +79,32 @@ class SourceOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LossOptions:
+    """The trainers' settings that decide what an example is."""
+
+    group_loss: Annotated[
+        Literal["pairs", "plackett_luce"] | None, _reading("Take a prompt with all its replies as one example.")
+    ] = None
+    soft_labels: Annotated[bool, _reading("Keep ties, and merge the votes on each pair.", "--soft-labels")] = False
+    weight_column: Annotated[str | None, _reading("The column that weights each pair.", metavar="COLUMN")] = None
+    margin_from_scores: Annotated[
+        bool, _reading("In groups, take each margin from the scores.", "--margin-from-scores")
+    ] = False
+
+    def reading(self, task: Task) -> "Reading":
+        from prefpad.data.records import DataKind, Reading
+
+        if task != "sft":
+            kind = DataKind.GROUPS if self.group_loss else None
+            return Reading(kind, self.soft_labels, self.weight_column, self.margin_from_scores)
+        if self != LossOptions():
+            raise PrefPadError("--task sft compares no replies. Leave out --group-loss, --soft-labels and the like.")
+        return Reading(DataKind.SUPERVISED)
+
+
+@dataclass(frozen=True, kw_only=True)
 class EncodeOptions:
-    task: Annotated[Task, _encoding("Plain text and encoder-decoder models are encoded differently for the two.")] = (
+    task: Annotated[Task, _encoding("The method that the data is read and encoded for.")] = (
         "dpo"
     )
     max_length: Annotated[int, _encoding("The longest sequence, in tokens; 0 never cuts.", min=0)] = 1024
