@@ -9,7 +9,7 @@ import typer
 
 from prefpad import notices
 from prefpad.cli.flags import Flags, refuse_given, with_groups
-from prefpad.cli.options import EncodeOptions, SourceArgument, SourceOptions, panel
+from prefpad.cli.options import EncodeOptions, LossOptions, SourceArgument, SourceOptions, panel
 from prefpad.errors import PrefPadError
 
 _cleaning = panel("Cleaning")
@@ -51,7 +51,6 @@ def convert(
     from prefpad.clean.output import check_format, image_folder, write
     from prefpad.data.counts import RowCounts
     from prefpad.data.dataset import kept_names, records
-    from prefpad.data.records import DataKind, Reading
     from prefpad.data.source import called
     from prefpad.data.storage import Record
     from prefpad.guard import check_file
@@ -63,15 +62,16 @@ def convert(
     elif model is None:
         raise PrefPadError("--drop overlong counts tokens. Add --model, and --max-length unless that is 1024.")
     if model is None:
-        refuse_given(context, vars(encoding), "without a tokenizer. Add --model.")
+        refuse_given(context, encoding.needing_a_model(), "without a tokenizer. Add --model.")
+    if encoding.task == "sft":
+        refuse_given(context, ["merge_votes"], "with --task sft, which compares no replies.")
     if scores is None:
         refuse_given(context, ["min_margin"], "without margins. Add --scores, with a file from `prefpad score`.")
     elif math.isnan(min_margin):
         raise PrefPadError("--min-margin is not a number. Give one such as 0 or -0.5.")
 
     opened = reading.open(source)
-    if merge_votes:
-        opened = opened.read_as(Reading(DataKind.PAIRS, soft_labels=True))
+    opened = opened.read_as(LossOptions(soft_labels=merge_votes).reading(encoding.task))
     counts = RowCounts(strict=reading.strict)
     if output is not None:
         check_format(output)

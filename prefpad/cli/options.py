@@ -104,9 +104,7 @@ class LossOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeOptions:
-    task: Annotated[Task, _encoding("The method that the data is read and encoded for.")] = (
-        "dpo"
-    )
+    task: Annotated[Task, _encoding("The method that the data is read and encoded for.")] = "dpo"
     max_length: Annotated[int, _encoding("The longest sequence, in tokens; 0 never cuts.", min=0)] = 1024
     max_prompt_length: Annotated[
         int | None, _encoding("The least that a long prompt keeps. By default, half of the above.")
@@ -133,6 +131,10 @@ class EncodeOptions:
         _model("The special tokens around a reward model's plain text. By default, those that it was trained with."),
     ] = None
     trust_remote_code: _TrustOption = False
+
+    def needing_a_model(self) -> list[str]:
+        """The options that do nothing without a tokenizer. For SFT, the task also decides what is read."""
+        return [name for name in vars(self) if name != "task" or self.task != "sft"]
 
     def as_trained(self, context: typer.Context, saved: "EncodeSettings | None") -> "EncodeOptions":
         """The run's own settings, in place of the command's options that were not typed."""

@@ -22,7 +22,7 @@ from prefpad.data.layout import NUMBERS, ColumnMapping, lookup
 from prefpad.data.media import as_parts
 from prefpad.data.messages import spells_messages
 from prefpad.data.pairs import HEAD_ROWS
-from prefpad.data.records import TRIALS_OF, VOTES, TextExample
+from prefpad.data.records import TRIALS_OF, VOTES, DataKind, TextExample
 from prefpad.data.source import Source, digest, open_source
 from prefpad.data.storage import IMAGE_COLUMNS, JSON_COLUMNS, Record, write_arrow
 from prefpad.data.values import is_blank, is_missing, quoted
@@ -145,6 +145,8 @@ def as_record(example: TextExample, image_form: ImageForm = ImageFile.address) -
     """An example as a row of TRL's, with only the optional columns that it fills."""
     record: Record = {"prompt": as_parts(example.prompt) if example.images else example.prompt}
     record.update(zip(example.kind.sides, example.replies, strict=True))
+    if example.images and example.kind is DataKind.SUPERVISED:  # its later questions may show images too
+        record["completion"] = as_parts(record["completion"])
     for name in ("label", *JSON_COLUMNS):
         if (value := getattr(example, name)) is not None:
             record[name] = value

@@ -23,8 +23,11 @@ class Identity(NamedTuple):
 
     @classmethod
     def of(cls, parts: Sequence[bytes], label: bool | None = None) -> "Identity":
-        """From a prompt and its two replies, or its one reply with a `label`."""
-        return cls(*map(xxh3_64_intdigest, (parts[0], *two_sides(parts[1:], label, b""))))
+        """From a prompt and its replies. Unless they are a pair, they all stand on one side."""
+        prompt, *replies = parts
+        if len(replies) != 2:
+            replies = list(two_sides([b"\0".join(replies)], label is not False, b""))
+        return cls(*map(xxh3_64_intdigest, (prompt, *replies)))
 
     @classmethod
     def of_text(cls, example: TextExample) -> "Identity":

@@ -72,3 +72,10 @@ def understand(*rows, columns=None):
     counts = RowCounts()
     numbered = (Row(values, Origin("f", line)) for line, values in enumerate(rows, 1))
     return list(examples_from_rows(numbered, counts, columns=columns, reading=Reading(DataKind.PAIRS))), counts
+
+
+def examples(source, kind, *, columns=None, strict=False, **settings):
+    """The examples and the counts of a source, or of rows that are written to `a.jsonl`."""
+    opened = open_source(write("a.jsonl", source) if isinstance(source, list) else source, columns=columns)
+    counts = RowCounts(strict=strict)
+    return list(opened.read_as(Reading(kind, **settings)).examples(counts)), counts
