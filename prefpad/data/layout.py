@@ -278,7 +278,7 @@ def lookup(values: Values, column: str) -> Any:
 
 def assign(names: list[str], columns: Mapping[str, str]) -> DataLayout:
     """The roles that `columns` gives, and then those that the other names suggest."""
-    roles = {role: _named(column, names) for role, column in columns.items() if column}
+    roles = {role: named(column, names, "columns") for role, column in columns.items() if column}
     taken = {column for found in roles.values() for column in found}
     guesses = sorted(
         (known[1], name != known[0], index, known[0], name)
@@ -311,9 +311,10 @@ def _role_of(name: str) -> tuple[str, int] | None:
     return _KNOWN.get(name)
 
 
-def _named(column: str, names: list[str]) -> list[str]:
+def named(column: str, names: list[str], setting: str) -> list[str]:
+    """The columns that a setting means, whatever their case and punctuation."""
     if column in names or column.partition(".")[0] in names:
         return [column]
     if found := [name for name in names if squash(name) == squash(column)]:
         return found
-    raise MalformedError(f'`columns` names "{column}", but the columns are {quoted(names)}. Use one of those.')
+    raise MalformedError(f'`{setting}` names "{column}", but the columns are {quoted(names)}. Use one of those.')

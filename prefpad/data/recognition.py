@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from prefpad.data.known import KNOWN, Derived, Known
-from prefpad.data.layout import QUESTION_ROLES, DataLayout, Values, assign, lookup
+from prefpad.data.layout import QUESTION_ROLES, DataLayout, Values, assign, lookup, named
 from prefpad.data.records import NEEDS_PAIRS, TRIALS_OF, VOTES, DataKind, MalformedError, Reading, Wanted
 from prefpad.data.values import Cell, quoted, squash
 
@@ -72,11 +72,7 @@ def _for_reading(layout: DataLayout, names: list[str], columns: Mapping[str, str
     if layout.form == "trials" and TRIALS_OF not in (*columns, *roles) and (task := _first_like(names, _TASK_IDS)):
         roles[TRIALS_OF] = [task]
     if weight := reading.weight_column:
-        if weight not in names and weight.partition(".")[0] not in names:
-            raise MalformedError(
-                f'`weight_column` is "{weight}", but the columns are {quoted(names)}. Use one of those.'
-            )
-        roles["weight"] = [weight]
+        roles["weight"] = named(weight, names, "weight_column")
     return replace(layout, roles=roles)
 
 

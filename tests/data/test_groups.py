@@ -137,6 +137,7 @@ def test_columns_that_only_look_like_votes_change_nothing_unasked():
 def test_weights_and_margins_reach_each_comparison():
     rows = [pair("a", "b", w=2, margin=1), pair("b", "c", w=0, margin=3), pair("a", "b", w=4, margin=2)]
     assert [found.numbers["weight"] for found in examples(rows, PAIRS, weight_column="w")[0]] == [2, 0, 4]
+    assert examples(rows, PAIRS, weight_column="W")[0][0].numbers["weight"] == 2
     assert "weight" not in examples(rows, PAIRS)[0][0].numbers
     (group,), _ = examples(rows, GROUPS, weight_column="w")
     assert group.comparisons == (Comparison(0, 1, 1, 3, 1.5), Comparison(1, 2, 1, 0, 3))
@@ -156,7 +157,7 @@ def test_weights_and_margins_reach_each_comparison():
         (pair("a", "b", w=float("nan")), {"weight_column": "w"}, "finite"),
         (pair("a", "b", w=1e300), {"weight_column": "w"}, "finite"),
         (pair("a", "b", w=-1), {"weight_column": "w"}, "0 or more"),
-        (pair("a", "b"), {"weight_column": "w"}, '`weight_column` is "w", but the columns are'),
+        (pair("a", "b"), {"weight_column": "w"}, '`weight_column` names "w", but the columns are'),
         (pair("a", "b"), {"margin_from_scores": True}, "has no score"),
         ({"prompt": "Q", "completion": "a", "label": True}, {}, "unpaired"),
     ],
