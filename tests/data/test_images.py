@@ -23,7 +23,7 @@ from prefpad.data import open_source
 from prefpad.data.counts import RowCounts
 from prefpad.data.images import ImageFile
 from prefpad.data.pairs import example_from_row
-from prefpad.data.records import Origin
+from prefpad.data.records import Origin, Reading
 from prefpad.trainers import mixture
 from tests.data.samples import CHAT, ROW, assistant, converted, draw, understand, user, write
 
@@ -311,7 +311,7 @@ def test_a_converted_file_moves_with_the_images_beside_it():
 def test_a_mixture_keeps_images(mixed):
     draw("set/red.png", "blue")
     entries = [{"path": mixed}, {"path": write("set/b.jsonl", [QA | {"image": "red.png"}])}]
-    train, _ = mixture.converted(DatasetMixtureConfig(entries), None, 0, labels=False, strict=True)
+    train, _ = mixture.converted(DatasetMixtureConfig(entries), None, 0, reading=Reading(), strict=True)
     assert list(map(seen, examples(train))) == list(map(seen, examples(mixed) + examples("set/b.jsonl")))
 
 
