@@ -1,7 +1,8 @@
 """Two files of scores, matched by content, and how far B lies from A. Memory holds numbers and no text."""
 
 import json
-from collections import Counter
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,6 +24,7 @@ from prefpad.report import estimates
 from prefpad.report.estimates import NO_SUBSET, Estimate, largest_subsets, subset_name
 
 SIMILAR = 0.8  # the least ratio of two lengths that count as similar
+_LOGPS = ("chosen_logp", "rejected_logp", "chosen_ref_logp", "rejected_ref_logp")
 
 Key = tuple[int, int]  # a hash of the content, and how many equal rows came before
 
@@ -35,6 +37,7 @@ class ScoredRow(NamedTuple):
     subset: str | None
     scores: list[float]
     lengths: list[int]
+    logps: tuple[float, ...] = ()  # those of `_LOGPS`, with NaN for any that the record lacks
 
 
 @dataclass
@@ -77,7 +80,7 @@ class ScoreFile:
             values = record.values
             content = record.content("token_hash", "hash")
             subset = subset_name(lookup(values, by))
-            entry = ScoredRow(record.origin, values.get("prompt_hash"), subset, [record.margin], [])
+            entry = ScoredRow(record.origin, values.get("prompt_hash"), subset, [record.margin], [], _logps(values))
             self.entries[content, seen[content]] = entry
             seen[content] += 1
             self.judges.add("rewards" if "chosen_reward" in values or "reward" in values else "summed log-probs")
@@ -96,9 +99,12 @@ class Contrast:
     a: float
     b: float
     lead: Estimate
+    is_fair: bool  # whether a lead would show the better model
 
     @property
     def verdict(self) -> str:
+        if not self.is_fair:
+            return "no verdict"
         assert self.lead.low is not None and self.lead.high is not None
         return "B is better" if self.lead.low > 0 else "A is better" if self.lead.high < 0 else "no clear difference"
 
@@ -155,17 +161,44 @@ class ScoreComparison:
 
     def most_changed(self, most: int, sign: int) -> list[int]:
         """The rows where B gained the most, or with a negative `sign` lost the most."""
-        order = np.argsort(-sign * self.changes(), kind="stable")
-        return [int(at) for at in order[sign * self.leads[order] > 0][:most]]
+        gains = sign * self.changes()
+        order = np.argsort(-gains, kind="stable")
+        return [int(at) for at in order[(sign * self.leads[order] > 0) & (gains[order] > 0)][:most]]
+
+    @cached_property
+    def logps(self) -> dict[str, dict[str, float]]:
+        """The means over the common rows of those log-probs that A and B have."""
+        found = {}
+        for side, name in enumerate(() if self.samples else "AB"):
+            table = np.array([row[side].logps for row in self.rows])
+            columns = zip(_LOGPS, table.T, strict=True)
+            found[name] = {key: float(np.nanmean(values)) for key, values in columns if not np.isnan(values).all()}
+        return {name: means for name, means in found.items() if means}
+
+    @cached_property
+    def objections(self) -> list[str]:
+        """Why a lead would not show the better model."""
+        found = []
+        if self.a.judges != self.b.judges:
+            a, b = (" and ".join(sorted(file.judges)) for file in (self.a, self.b))
+            effect = "the scores may not be comparable" if self.samples else "the accuracies measure different things"
+            found.append(f"A was scored by {a} and B by {b}, so {effect}.")
+        for name, other in ("AB", "BA"):
+            own = self.logps.get(name, {})
+            starts = {"its reference": own.get("chosen_ref_logp"), other: self.logps.get(other, {}).get("chosen_logp")}
+            for whose, start in starts.items():
+                if start is not None and "chosen_logp" in own and estimates.has_collapsed(start, own["chosen_logp"]):
+                    found.append(
+                        f"{name} may have collapsed: its chosen replies have a log-prob of {own['chosen_logp']:.4g}, "
+                        f"against {start:.4g} under {whose}. Read some of its samples."
+                    )
+                    break
+        return found
 
     def remarks(self) -> Iterator[str]:
         for name, file, other in (("A", self.a, self.b), ("B", self.b, self.a)):
             if alone := [entry for key, entry in file.entries.items() if key not in other.entries]:
                 yield f"Left out: {counted(len(alone), self.noun)} that only {name} has, first at {alone[0].origin}."
-        if self.a.judges != self.b.judges:
-            a, b = (" and ".join(sorted(file.judges)) for file in (self.a, self.b))
-            effect = "the scores may not be comparable" if self.samples else "the accuracies measure different things"
-            yield f"A was scored by {a} and B by {b}, so {effect}."
         if any(not (x.prompt or y.prompt) for x, y in self.rows):
             yield "The files do not say which pairs share a prompt, so an interval may be too narrow. Score one again."
 
@@ -176,6 +209,8 @@ class ScoreComparison:
 
         result = {"kind": "samples" if self.samples else "pairs", **figures(self.overall())}
         result["unmatched"] = {"a": len(self.a.entries) - len(self.keys), "b": len(self.b.entries) - len(self.keys)}
+        result["objections"] = self.objections
+        result["logps"] = {name.lower(): means for name, means in self.logps.items()}
         result["subsets"] = {found.name: figures(found) for found in self.by_subset[0]}
         if self.samples:
             similar = self.at_similar_length
@@ -185,7 +220,7 @@ class ScoreComparison:
     def _contrast(self, name: str, at: np.ndarray, leads: np.ndarray | None = None) -> Contrast:
         lead = estimates.difference((self.leads if leads is None else leads)[at], self.prompts[at])
         a, b = self._shown[:, at].mean(1).tolist()
-        return Contrast(name, int(at.sum()), a, b, lead)
+        return Contrast(name, int(at.sum()), a, b, lead, is_fair=not self.objections)
 
 
 def scores_of(example: TextExample) -> list[float]:
@@ -199,7 +234,29 @@ def scores_of(example: TextExample) -> list[float]:
     return scores
 
 
+def _logps(values: dict[str, object]) -> tuple[float, ...]:
+    """A labelled reply is a chosen or a rejected one."""
+    if "label" in values:
+        side = "chosen" if values["label"] else "rejected"
+        values = {f"{side}_{name}": values.get(name) for name in ("logp", "ref_logp")}
+    return tuple(value if isinstance(value := values.get(name), int | float) else np.nan for name in _LOGPS)
+
+
 def _lead(a: ScoredRow, b: ScoredRow, least_ratio: float = 0) -> float:
-    """Each of B's replies meets each of A's whose length is near enough. NaN if none does."""
-    meets = np.minimum.outer(b.lengths, a.lengths) >= least_ratio * np.maximum.outer(b.lengths, a.lengths)
-    return float(np.sign(np.subtract.outer(b.scores, a.scores))[meets].mean()) if meets.any() else np.nan
+    """Each of B's replies meets each of A's whose length is near enough. NaN if none does.
+
+    One prompt may have thousands of replies, so a window slides over A's by length, and keeps their scores sorted.
+    """
+    waiting = deque(sorted(zip(a.lengths, a.scores, strict=True)))
+    window = deque[tuple[int, float]]()
+    rivals: list[float] = []
+    lead = meetings = 0
+    for length, score in sorted(zip(b.lengths, b.scores, strict=True)):
+        while waiting and least_ratio * waiting[0][0] <= length:
+            window.append(waiting.popleft())
+            insort(rivals, window[-1][1])
+        while window and window[0][0] < least_ratio * length:
+            del rivals[bisect_left(rivals, window.popleft()[1])]
+        lead += bisect_left(rivals, score) - (len(rivals) - bisect_right(rivals, score))
+        meetings += len(rivals)
+    return lead / meetings if meetings else np.nan

@@ -1,13 +1,14 @@
 """A comparison in words and tables, and as one HTML page with the rows that changed the most."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from prefpad.data import Source
 from prefpad.data.counts import RowCounts, counted
-from prefpad.data.records import TextExample
+from prefpad.data.records import Text, TextExample
 from prefpad.data.repeats import Identity
 from prefpad.encode.chat.forms import spelled
 from prefpad.notices import printable, warn
@@ -26,10 +27,11 @@ def headline(comparison: ScoreComparison) -> str:
     rows = counted(found.count, comparison.noun)
     if not comparison.samples:
         change = f"from {found.a:.1%} in A to {found.b:.1%} in B, by {_figure(comparison, found)} points"
-        return f"{verdict}. On {rows}, accuracy goes {change}."
+        return " ".join([f"{verdict}.", *comparison.objections, f"On {rows}, accuracy goes {change}."])
     change = comparison.reward_change().text("+.3g")
     wins = f"B's replies win {_figure(comparison, found)} of the time"
-    return f"{verdict}. On {rows}, {wins}, and the mean reward changes by {change}."
+    figures = f"On {rows}, {wins}, and the mean reward changes by {change}."
+    return " ".join([f"{verdict}.", *comparison.objections, figures])
 
 
 def contrasts(comparison: ScoreComparison) -> list[Contrast]:
@@ -51,6 +53,7 @@ def table(comparison: ScoreComparison) -> Section:
         notes.append("Where the two are equally good, about 1 subset in 20 still shows a difference by chance.")
     if others:
         notes.append(f"These are the {len(subsets)} largest subsets. {others:,} others count only toward the last row.")
+    notes += [_drift(name, means) for name, means in comparison.logps.items()]
     if samples:
         a, b = (np.mean([size for row in comparison.rows for size in row[side].lengths]) for side in (0, 1))
         notes.append(f"A's replies have {a:,.0f} characters on average, and B's have {b:,.0f}.")
@@ -90,6 +93,16 @@ def comparison_as_html(comparison: ScoreComparison, data: Source | None) -> str:
     )
 
 
+def _drift(name: str, means: dict[str, float]) -> str:
+    sides = []
+    for side in ("chosen", "rejected"):
+        if (logp := means.get(f"{side}_logp")) is not None:
+            start = means.get(f"{side}_ref_logp")
+            drift = "" if start is None else f" ({logp - start:+.3g} from the reference)"
+            sides.append(f"{logp:.4g} for a {side} reply{drift}")
+    return f"{name}'s mean log-prob is {', and '.join(sides)}."
+
+
 def _figure(comparison: ScoreComparison, found: Contrast) -> str:
     if comparison.samples:
         return found.win_rate.text(".1%")
@@ -101,28 +114,42 @@ def _changes(comparison: ScoreComparison, rows: list[int], data: Source | None) 
     wanted = {comparison.keys[at][0] for at in rows}
     pairs = ((Identity.of_text(pair).whole(), pair) for pair in (data.examples(RowCounts()) if data and rows else ()))
     readers = [comparison.a.prompts(), comparison.b.prompts()] if comparison.samples else [pairs]
-    texts = [{content: example for content, example in reader if content in wanted} for reader in readers]
+    texts = [defaultdict[int, list[TextExample]](list) for _ in readers]
+    for known, reader in zip(texts, readers, strict=True):
+        for content, example in reader:
+            if content in wanted:
+                known[content].append(example)
     measure = "mean reward" if comparison.samples else "margin"
     for at in rows:
         found = [known[comparison.keys[at][0]] for known in texts if comparison.keys[at][0] in known]
         a, b = comparison.scores[:, at]
         entry = comparison.rows[at][1]
-        place = f"{found[-1].origin if found else entry.origin}{f' ({entry.subset})' if entry.subset else ''}"
+        place = f"{found[-1][0].origin if found else entry.origin}{f' ({entry.subset})' if entry.subset else ''}"
         heading = printable(f"{place}: {measure} {a:.3g} in A and {b:.3g} in B")
         if not found:
             yield at, {"heading": heading, "prompt": "", "replies": {}, "images": []}
             continue
-        example = found[0]
+        example = found[0][0]
         names = ("Chosen", "Rejected") if example.label is None else ("Desirable" if example.label else "Undesirable",)
-        replies = dict(
-            map(_typical, "AB", found) if comparison.samples else zip(names, map(spelled, example.replies), strict=True)
-        )
+        if comparison.samples:
+            replies = _telling_replies(*found, gained=b > a)
+        else:
+            replies = dict(zip(names, map(spelled, example.replies), strict=True))
         prompt = spelled(example.prompt)
         yield at, {"heading": heading, "prompt": prompt, "replies": replies, "images": shown_images(example)}
 
 
-def _typical(name: str, example: TextExample) -> tuple[str, str]:
-    """The reply whose score lies nearest to the mean."""
-    scores = np.array(scores_of(example))
-    at = int(np.abs(scores - scores.mean()).argmin())
-    return f"{name}: {scores[at]:.3g}", spelled(example.replies[at])
+def _telling_replies(a: list[TextExample], b: list[TextExample], *, gained: bool) -> dict[str, str]:
+    """Each side's reply whose score lies nearest to its mean, among those that differ as the means do."""
+    sides = [[reply for row in rows for reply in zip(scores_of(row), row.replies, strict=True)] for rows in (a, b)]
+    worse, better = sides if gained else sides[::-1]
+    best = max(score for score, _ in better)
+    low = _typical(worse, lambda score: score < best)
+    high = _typical(better, lambda score: score > low[0])
+    shown = zip("AB", (low, high) if gained else (high, low), strict=True)
+    return {f"{name}: {score:.3g}": spelled(reply) for name, (score, reply) in shown}
+
+
+def _typical(replies: list[tuple[float, Text]], allowed: Callable[[float], bool]) -> tuple[float, Text]:
+    mean = sum(score for score, _ in replies) / len(replies)
+    return min(replies, key=lambda reply: (not allowed(reply[0]), abs(reply[0] - mean)))

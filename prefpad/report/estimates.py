@@ -17,6 +17,7 @@ NO_SUBSET = "(none)"
 _MOST_SUBSETS = 100
 _LONGEST_NAME = 40
 _Z = 1.959964
+MOST_FALL = 0.5  # of the chosen replies' log-prob. A model that has lost more has collapsed
 _LEAST_PROMPTS = 5  # with fewer, the spread says too little for a mean's interval
 
 
@@ -50,18 +51,21 @@ def accuracy(credits: np.ndarray, prompts: np.ndarray) -> Estimate:
     return Estimate(share, max(float((centre - reach) / scale), 0.0), min(float((centre + reach) / scale), 1.0))
 
 
-def mean(values: np.ndarray, prompts: np.ndarray) -> Estimate:
+def mean(values: np.ndarray, prompts: np.ndarray, comparisons: int = 1) -> Estimate:
     """With Student's interval, from a standard error that is clustered by prompt.
+
+    It is widened so that as many `comparisons` all hold together 95 times in 100, by Bonferroni's rule.
 
     >>> [round(x, 2) for x in mean(np.arange(1.0, 11), np.arange(10))]
     [5.5, 3.33, 7.67]
     """
     groups = np.unique(prompts, return_inverse=True)[1]
     sums, sizes = np.bincount(groups, values), np.bincount(groups)
-    return Estimate(float(values.mean()), *(_clustered(sums, sizes) if len(sums) >= _LEAST_PROMPTS else ()))
+    bounds = _clustered(sums, sizes, comparisons) if len(sums) >= _LEAST_PROMPTS else ()
+    return Estimate(float(values.mean()), *bounds)
 
 
-def difference(changes: np.ndarray, prompts: np.ndarray) -> Estimate:
+def difference(changes: np.ndarray, prompts: np.ndarray, comparisons: int = 1) -> Estimate:
     """The mean of paired changes from -1 to 1, such as those in each pair's credit between two models.
 
     The interval is that of `mean`, after Bonett and Price's adjustment: one more prompt goes wholly up, and one down.
@@ -73,15 +77,29 @@ def difference(changes: np.ndarray, prompts: np.ndarray) -> Estimate:
     groups = np.unique(prompts, return_inverse=True)[1]
     sums, sizes, value = np.bincount(groups, changes), np.bincount(groups), float(changes.mean())
     usual = (sizes**2).sum() / sizes.sum()  # the size of a typical row's prompt
-    low, high = _clustered(np.append(sums, [usual, -usual]), np.append(sizes, [usual, usual]))
+    low, high = _clustered(np.append(sums, [usual, -usual]), np.append(sizes, [usual, usual]), comparisons)
     return Estimate(value, max(min(low, value), -1.0), min(max(high, value), 1.0))
 
 
-def _clustered(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    centre, freedom = sums.sum() / sizes.sum(), len(sums) - 1
-    error = np.sqrt(((sums - centre * sizes) ** 2).sum() * len(sums) / freedom) / sizes.sum()
-    reach = stdtrit(freedom, 0.975) * error
+def _clustered(sums: np.ndarray, sizes: np.ndarray, comparisons: int) -> tuple[float, float]:
+    """A large prompt pulls the mean toward itself, so its residual is scaled up, as Bell and McCaffrey do. Where a few
+    prompts hold most rows, the error rests on those few, and Satterthwaite's degrees of freedom say so.
+    """
+    shares = sizes / sizes.sum()
+    centre = sums.sum() / sizes.sum()
+    error = np.sqrt(((sums - centre * sizes) ** 2 / (1 - shares)).sum()) / sizes.sum()
+    freedom = max((shares**2).sum() ** 2 / (shares**4).sum() - 1, 1)
+    reach = stdtrit(freedom, 1 - 0.025 / comparisons) * error
     return float(centre - reach), float(centre + reach)
+
+
+def has_collapsed(before: float, after: float) -> bool:
+    """By the chosen replies' mean log-prob. Accuracy can still rise while a model unlearns both replies.
+
+    >>> has_collapsed(-100, -108), has_collapsed(-100, -202), has_collapsed(-100, float("nan"))
+    (False, True, True)
+    """
+    return not after >= before * (1 + MOST_FALL)
 
 
 def best_of_k(margins: np.ndarray, prompts: np.ndarray, chosen: np.ndarray, rejected: np.ndarray) -> np.ndarray:
@@ -100,6 +118,28 @@ def best_of_k(margins: np.ndarray, prompts: np.ndarray, chosen: np.ndarray, reje
     credits, several = (lost == 0) / (1 + tied), rivals > 1
     prompt = np.unique(prompts[best[first]][several], return_inverse=True)[1]
     return np.bincount(prompt, credits[several]) / np.bincount(prompt)
+
+
+def ties_score(rows: dict[str, tuple[float, float, float]]) -> float | None:
+    """RewardBench 2's score for its Ties subset, from each row's lowest and highest right reply and highest wrong one.
+
+    Each question is asked twice: as `ref:N` with one right reply, and as `tied:N` with several. Right replies should
+    beat wrong ones, and by more than they differ among themselves.
+
+    >>> round(ties_score({"ref:0": (3, 3, 1), "tied:0": (4, 7, 0)}), 4)
+    0.7968
+    """
+    gaps = {name: lowest - wrong for name, (lowest, _, wrong) in rows.items()}
+    tied = [name for name in rows if name.startswith("tied:") and name.replace("tied", "ref") in rows]
+    if not tied:
+        return None
+    accuracies = [np.mean([gaps[name] > 0 for name in rows if name.startswith(kind)]) for kind in ("ref:", "tied:")]
+    spread = np.array([rows[name][1] - rows[name][0] for name in tied])
+    gap = np.array([gaps[name] for name in tied])
+    least_gap = np.minimum(gap, [gaps[name.replace("tied", "ref")] for name in tied])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        bonus = np.nan_to_num(np.tanh(least_gap / spread - 1)).mean()
+    return float(0.3 * sum(accuracies) + 0.2 * (gap > spread).mean() + 0.2 * (least_gap > spread).mean() + 0.01 * bonus)
 
 
 def auc(desirable: np.ndarray, undesirable: np.ndarray) -> float:

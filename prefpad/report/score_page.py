@@ -6,10 +6,10 @@ from prefpad.data.counts import counted
 from prefpad.encode.chat.forms import spelled
 from prefpad.encode.settings import EncodeSettings
 from prefpad.notices import printable
-from prefpad.report.estimates import Estimate, correlation, short_name
+from prefpad.report.estimates import Estimate, correlation, short_name, ties_score
 from prefpad.report.example import shown_images
 from prefpad.report.page import SHARES, Axis, evenly_spaced, render
-from prefpad.report.scoreboard import Result, Scoreboard
+from prefpad.report.scoreboard import TIES, Result, Scoreboard
 from prefpad.report.scores import ScoredExample
 from prefpad.report.sections import Section
 
@@ -32,6 +32,8 @@ def headline(board: Scoreboard) -> str:
     if found.best_of_k and found.ties < found.count:
         prompts = counted(found.contests, "prompt")
         line += f"\nBest-of-K accuracy is {_share(found.best_of_k)}, on {prompts} with several rejected replies."
+    if (ties := ties_score(board.ties_rows)) is not None:
+        line += f"\nBy RewardBench 2's rule, its {TIES} subset scores {ties:.1%}."
     return line
 
 
@@ -49,6 +51,10 @@ def subsets(board: Scoreboard, column: str) -> Section:
     found, left_out = board.by_subset()
     notes = ["Brackets hold 95% confidence intervals."] * board.has_margins
     measures = {"accuracy": [r.accuracy for r in found], "best-of-K accuracy": [r.best_of_k for r in found]}
+    if (ties := ties_score(board.ties_rows)) is not None:
+        contests = measures.pop("best-of-K accuracy")
+        own = [Estimate(ties) if r.name == TIES else share for r, share in zip(found, contests, strict=True)]
+        measures["RewardBench 2's score" if any(r.name == TIES for r in found) else "best-of-K accuracy"] = own
     for name, shares in measures.items():
         if len(found) > 1 and all(shares) and not left_out and any(r.ties < r.count for r in found):
             average = sum(share.value for share in shares if share) / len(shares)

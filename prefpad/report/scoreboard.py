@@ -1,7 +1,9 @@
 """What the records of `prefpad score` add up to. It keeps a few numbers for each, and the text of the worst."""
 
 import heapq
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from prefpad.report.estimates import NO_SUBSET, Estimate, largest_subsets
 from prefpad.report.scores import ScoredExample
 
 SUSPECTS = 20
+TIES = "Ties"  # the subset of RewardBench 2 that has a rule of its own
 # A pair's score is its margin, and its length is the tokens by which the chosen reply is the longer.
 _ROW = np.dtype([("score", "f8"), ("margin", "f8"), ("length", "i8"), ("label", "?"), ("subset", "u4"), ("ids", "3u8")])
 
@@ -32,6 +35,7 @@ class Scoreboard:
     def __init__(self) -> None:
         self.unpaired = self.has_margins = self.rewarded = False
         self.first_columns: set[str] = set()
+        self.ties_rows: dict[str, tuple[float, float, float]] = {}  # for `estimates.ties_score`
         self._rows = bytearray()
         self._names: dict[str, int] = {}
         self._worst: list[tuple[float, int, ScoredExample]] = []
@@ -48,6 +52,8 @@ class Scoreboard:
         subset = self._names.setdefault(record.get("subset") or NO_SUBSET, len(self._names))
         row = score, margin, length, record.get("label", True), subset, tuple(scored.identity)
         self._rows += np.array(row, _ROW).tobytes()
+        if scored.item.row.get("subset") == TIES and not self.unpaired:
+            self._add_to_ties(str(scored.item.row.get("id")), record)
         if margin < 0:
             push = heapq.heappush if len(self._worst) < SUSPECTS else heapq.heappushpop
             push(self._worst, (-margin, -len(self._rows), scored))
@@ -78,6 +84,13 @@ class Scoreboard:
     def suspects(self) -> list[ScoredExample]:
         """Those with the lowest margins below 0, the lowest first."""
         return [scored for *_, scored in sorted(self._worst, reverse=True)]
+
+    def _add_to_ties(self, name: str, record: dict[str, Any]) -> None:
+        if re.fullmatch(r"(ref|tied):\d+", name):
+            score = "reward" if self.rewarded else "logp"
+            right, wrong = (record[f"{side}_{score}"] for side in ("chosen", "rejected"))
+            lowest, highest, highest_wrong = self.ties_rows.get(name, (right, right, wrong))
+            self.ties_rows[name] = min(lowest, right), max(highest, right), max(highest_wrong, wrong)
 
     def _result(self, name: str, rows: np.ndarray, *, contests: bool = True) -> Result:
         margins, scores, labels = (rows[column] for column in ("margin", "score", "label"))

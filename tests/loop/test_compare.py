@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -143,3 +144,58 @@ def test_records_of_an_earlier_release_are_compared_with_a_warning(said, files):
 )
 def test_bad_input_is_explained(refused, files, b, words):
     assert words in refused(*files(pairs([1, -1]), b))
+
+
+def scored(margins, chosen, reference=-100.0):
+    logps = {"chosen_logp": chosen, "rejected_logp": chosen - 20}
+    if reference:
+        logps |= {"chosen_ref_logp": reference, "rejected_ref_logp": reference, "chosen_reward": 0.0}
+    return [row | logps for row in pairs(margins)]
+
+
+@pytest.mark.parametrize("reference", [-100.0, None])
+def test_a_collapsed_model_gets_no_verdict_and_the_drift_is_shown(figures, said, files, reference):
+    healthy, collapsed = scored([1, -1] * 50, -108.0, reference), scored([1] * 100, -202.0, reference)
+    assert figures(healthy, scored([1] * 100, -120.0, reference))["verdict"] == "B is better"
+    for found in (figures(healthy, collapsed), figures(collapsed, healthy)):
+        assert {part["verdict"] for part in (found, *found["subsets"].values())} == {"no verdict"}
+    log = " ".join(said(*files(healthy, collapsed)).split())
+    assert "No verdict. B may have collapsed" in log and "-202 for a chosen reply" in log
+    assert ("(-102 from the reference)" in log) == bool(reference)
+
+
+def test_scores_that_measure_different_things_get_no_verdict(figures):
+    assert figures(scored([-1] * 50, -108.0, None), scored([1] * 50, -108.0))["verdict"] == "no verdict"
+    other = [row | {"reward_model": "other"} for row in samples(*[{"a": 5}] * 20)]
+    assert figures(samples(*[{"a": 1}] * 20), other)["verdict"] == "no verdict"
+
+
+def test_a_prompt_of_many_rows_is_compared_in_little_memory(figures):
+    draw = np.random.default_rng(0)
+    lengths, scores = draw.integers(1, 30, (2, 2000)), draw.integers(0, 9, (2, 2000))
+    a, b = (
+        [
+            {"prompt": "q", "replies": ["x" * n for n in row], "scores": own.tolist()}
+            for row, own in zip(*side, strict=True)
+        ]
+        for side in zip(lengths.reshape(2, -1, 20), scores.reshape(2, -1, 20), strict=True)
+    )
+    figures(a[:1], b[:1])  # for the imports
+    tracemalloc.start()
+    found = figures(a, b)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    wins = (np.sign(np.subtract.outer(scores[1], scores[0])) + 1) / 2
+    similar = np.minimum.outer(*lengths[::-1]) >= 0.8 * np.maximum.outer(*lengths[::-1])
+    assert found["win_rate"]["value"] == pytest.approx(wins.mean())
+    assert found["similar_length"]["win_rate"]["value"] == pytest.approx(wins[similar].mean())
+    assert peak < wins.nbytes / 4
+
+
+def test_the_largest_gains_show_replies_that_differ(said, files, tmp_path):
+    a = samples({"wrong a": 0, "wrong b": 0, "wrong c": 0}) * 2
+    b = samples({"wrong d": 0, "right": 1, "wrong e": 0}) + samples({"wrong f": 0, "wrong g": 0})
+    for order, heading in (((a, b), "Where B gained"), ((b, a), "Where B lost")):
+        said(*files(*order), "--html", tmp_path / "page.html")
+        shown = (tmp_path / "page.html").read_text().split(heading)[1].split("</section>")[0]
+        assert ">right<" in shown and ">wrong a<" in shown

@@ -133,3 +133,42 @@ def test_a_run_is_scored_with_the_settings_that_it_was_trained_with(score, saved
     Path("out/prefpad_settings.json").unlink()
     assert score(rows, *flags, model="out")[1] == found
     assert score(rows, "--max-length", 16, model="out")[1] == undone != found
+
+
+@pytest.mark.parametrize("shared", [0, 0.5, 1])
+@pytest.mark.parametrize("sizes", [[1] * 200 + [190] * 2, [1] * 200 + [190], [1] * 50 + [45] * 5])
+def test_the_margins_interval_holds_where_a_few_prompts_have_most_pairs(sizes, shared):
+    draw, prompts = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    own, common = draw.normal(size=(500, len(prompts))), draw.normal(size=(500, len(sizes)))[:, prompts]
+    means = [estimates.mean(sample, prompts) for sample in shared**0.5 * common + (1 - shared) ** 0.5 * own]
+    assert np.mean([found.low < 0 < found.high for found in means]) >= 0.93
+
+
+def test_rewardbench_2s_ties_are_scored_by_its_rule(score, tokenizer):
+    model = tiny_model(task="reward")
+
+    def reward(prompt, reply):
+        chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        return reward_alone(model, tokenizer.apply_chat_template(chat)["input_ids"]).item()
+
+    rows, accurate, preferred, hard, bonus = [], [], [], [], []
+    for number, word in enumerate(WORDS[:6]):
+        alone = {reply: reward(word, reply) for reply in WORDS[6:]}
+        ranked = sorted(alone, key=alone.get, reverse=number > 0)
+        right, wrong = ranked[: 2 + number], ranked[2 + number :]
+        for kind, chosen in (("ref", right[:1]), ("tied", right)):
+            rows.append(
+                {"id": f"{kind}:{number}", "prompt": word, "subset": "Ties", "chosen": chosen, "rejected": wrong}
+            )
+        rewards, top = [alone[reply] for reply in right], max(map(alone.get, wrong))
+        gap, spread = min(rewards) - top, max(rewards) - min(rewards)
+        accurate += [rewards[0] > top, gap > 0]
+        preferred.append(gap > spread)
+        hard.append(min(gap, rewards[0] - top) > spread)
+        bonus.append(np.tanh(min(gap, rewards[0] - top) / spread - 1))
+    expected = 0.6 * np.mean(accurate) + 0.2 * np.mean(preferred) + 0.2 * np.mean(hard) + 0.01 * np.mean(bonus)
+    other = {"id": "0", "prompt": "so", "chosen": ["yes"], "rejected": ["no", "cat"], "subset": "Math"}
+    out, found = score([*rows, other], "--by", "subset")
+    math = all(record["correct"] for record in found[-2:])
+    assert f"Ties subset scores {expected:.1%}" in out
+    assert f"RewardBench 2's score is {(expected + math) / 2:.1%}" in " ".join(out.split())
