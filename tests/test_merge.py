@@ -228,6 +228,8 @@ def test_what_cannot_be_merged_is_explained(prefpad, adapter, saved, tmp_path):
     cases = {
         "has no bias. Load it as an adapter": [biased, "-o", tmp_path / "empty"],
         "is not an adapter": [base, "-o", new],
+        "There is no folder outputs/gone": ["outputs/gone", "-o", new],
+        "There is no such folder": ["./gone", "-o", new],
         "holds virtual tokens": [tuned, "-o", new],
         "holds the model": [adapter, "-o", base, "--overwrite"],
         "holds an adapter": [adapter, "-o", adapter, "--overwrite"],

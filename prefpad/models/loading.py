@@ -52,6 +52,9 @@ def loading(what: str, name: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         advice = hub_advice(error)
+        if advice.startswith("Check the name") and not Path(name).exists():
+            is_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+            cause = "There is no such folder." if is_path else f"There is no such folder, and on the Hub: {cause}"
         if any(frame.f_globals.get("__name__", "").startswith("kernels.") for frame, _ in walk_tb(error.__traceback__)):
             advice = "On a GPU, transformers fetches kernels from the Hub. To do without them, set USE_HUB_KERNELS=NO."
         raise PrefPadError(f"Cannot load the {what} {name!r}: {cause} {advice}".strip()) from error

@@ -72,6 +72,8 @@ class Merger:
         if (config := adapter_config(adapter)) is None:
             raise PrefPadError(
                 f"{adapter} is not an adapter: it has no adapter_config.json. A full model needs no merge."
+                if Path(adapter).exists()
+                else f"There is no folder {adapter}, and the Hub gave no adapter of that name. Check the path."
             )
         if config.is_prompt_learning:
             raise PrefPadError(f"{adapter} holds virtual tokens, which cannot go into weights. Load it with peft.")

@@ -86,6 +86,8 @@ class _ConfigBase(Options):
         with keeping_tf32(unless=bool(self.tf32)):
             super().__post_init__()  # type: ignore[misc]
         Options.of(self)  # refuses bad values now, before a model is loaded
+        if not (isinstance(beta := getattr(self, "beta", 0), int | float) and 0 <= beta < math.inf):
+            raise PrefPadError(f"`beta` is {beta!r}; expected a number of at least 0.")
 
 
 @dataclass
