@@ -27,6 +27,7 @@ from prefpad.models.tokenizers import saving_stop_tokens
 from prefpad.models.weights import base_model, is_partitioned, reshard, whole
 from prefpad.notices import say, warn
 from prefpad.trainers.config import Options
+from prefpad.trainers.data import held_out_seed
 from prefpad.trainers.record import Recorder
 from prefpad.trainers.resuming import Continuity
 from prefpad.trainers.run_folder import (
@@ -40,7 +41,7 @@ from prefpad.trainers.run_folder import (
 )
 
 KIND = "prefpad run"
-VERSION = 2
+VERSION = 3
 
 
 @dataclass
@@ -209,5 +210,6 @@ class Checkpoints:
     def _write_record(self, folder: Path) -> None:
         batches = self._continuity or Continuity(self.trainer, self.recorder, self.options)
         record = {"format": KIND, "version": VERSION, "run": self._run_id, "written": time.time()}
+        record["held_out_seed"] = held_out_seed(self.trainer.args, self.resumed)
         with atomic_path(folder / RECORD) as path:
             path.write_text(json.dumps({**record, "order": batches.data_order(), "split": batches.split()}, indent=2))

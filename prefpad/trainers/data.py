@@ -36,9 +36,11 @@ from prefpad.errors import PrefPadError
 from prefpad.notices import printable, say
 from prefpad.trainers.batches import FILE_ROW, Columns
 from prefpad.trainers.config import Options
+from prefpad.trainers.run_folder import Checkpoint
 
 Encoded: TypeAlias = Dataset | torch.utils.data.IterableDataset[Columns]
 DataLike: TypeAlias = str | os.PathLike[str] | Source | Dataset | IterableDataset
+HELD_OUT_SEED = 42
 
 
 class Unread(IterableDataset):
@@ -97,6 +99,7 @@ class TrainerData:
     holds_out: bool
     images: ImageEncoder | None = None  # if the model has a processor that takes them
     has_images: bool = False  # whether any of the data that was read so far does
+    _split_seed: int = HELD_OUT_SEED
     _split: tuple[DataLike, Dataset | EncodedStream, Dataset | EncodedStream] | None = None
     _prepared: list[Encoded] = field(default_factory=list)
     _decisions: list[set[bool]] = field(default_factory=list)  # what each source has taken for `as_chat`
@@ -107,13 +110,15 @@ class TrainerData:
         decisions = set().union(*self._decisions)
         return replace(self.settings, as_chat=decisions.pop()) if len(decisions) == 1 else self.settings
 
-    def follow(self, recorded: EncodeSettings) -> bool:
-        """Encode from now on as the run did that `recorded` this. Returns whether that is a change."""
+    def follow(self, recorded: EncodeSettings, split_seed: int) -> bool:
+        """Encode and hold out from now on as the run did that `recorded` this. Returns whether that is a change."""
         as_chat = recorded.as_chat if self.options.as_chat is None else self.options.as_chat
         framing = getattr(self.args, "framing", None) or recorded.framing
         now = self.recorded
-        if as_chat == now.as_chat and framing == now.framing and recorded.revision == now.revision:
+        encodes_alike = as_chat == now.as_chat and framing == now.framing and recorded.revision == now.revision
+        if encodes_alike and split_seed == self._split_seed:
             return False
+        self._split_seed = split_seed
         self.settings = replace(self.settings, as_chat=as_chat, framing=framing, revision=recorded.revision)
         self._decisions.clear()
         self._split = None
@@ -132,8 +137,8 @@ class TrainerData:
             if not self.holds_out:
                 return self.mark_prepared(self.finish(self._encode(given, role), role))
             if self._split is None or self._split[0] is not given:
-                most, seed = self.options.validation_pairs, data_seed(self.args)
-                self._split = given, *_split_validation(self._encode(given, role), most, seed)
+                most = self.options.validation_pairs
+                self._split = given, *_split_validation(self._encode(given, role), most, self._split_seed)
             _, kept, held = self._split
             return self.mark_prepared(self.finish(kept if role == "train" else held, role))
 
@@ -199,6 +204,14 @@ def _opens_with_images(stream: Source) -> bool:
     with suppress(PrefPadError):  # rows of token ids are no examples, and a real fault is raised when training reads
         return bool(next(stream.examples(RowCounts())).images)
     return False
+
+
+def held_out_seed(args: TrainingArguments, resumed: Checkpoint | None) -> int:
+    """The same for all runs, so that they can be compared. Earlier releases drew those rows by the run's seed."""
+    if resumed is None:
+        return HELD_OUT_SEED
+    own = resumed.record.get("order", {}).get("the seed", data_seed(args))
+    return resumed.record.get("held_out_seed", own)
 
 
 def data_seed(args: TrainingArguments) -> int:

@@ -17,7 +17,7 @@ from prefpad.encode.table import id_columns, ids_fingerprint
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import run_settings
 from prefpad.notices import say
-from prefpad.trainers.data import DataLike, Encoded, TrainerData
+from prefpad.trainers.data import DataLike, Encoded, TrainerData, held_out_seed
 from prefpad.trainers.precompute import Precompute
 from prefpad.trainers.record import Recorder
 from prefpad.trainers.run_folder import Checkpoint, find_checkpoint
@@ -82,7 +82,8 @@ class RunEncoding:
     def _follow(self, found: Checkpoint) -> bool:
         if self.recorder.encoding is None:  # TRL's own collator encodes
             return False
-        changed = self.data.follow(run_settings(str(found.folder)).encoding or _UNRECORDED)
+        recorded = run_settings(str(found.folder)).encoding or _UNRECORDED
+        changed = self.data.follow(recorded, held_out_seed(self.data.args, found))
         if changed:
             say(f"The data is encoded as it was for {found.folder}.")
         return changed

@@ -8,12 +8,14 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig
 from transformers import AutoTokenizer
 
 from prefpad import PrefPadError
+from prefpad.collate.sampler import hold_out
 from tests.trainers.twins import build, logged
 
 HERE = Path(__file__).parent
@@ -98,3 +100,28 @@ def test_it_is_scored(prefpad, name):
     shutil.copytree(HERE / "v1/tokenizer", name, dirs_exist_ok=True)
     status, _, err = prefpad("score", "questions.jsonl", "--model", name)
     assert status == 0, err
+
+
+def test_the_held_out_rows_depend_on_no_seed_unless_an_earlier_release_drew_them_by_one():
+    def held_out(trainer):
+        return list(trainer.eval_dataset["origin_number"])
+
+    def trainer(**settings):
+        return trainer_for("e6f2035-dpo", save_strategy="steps", save_steps=1, **settings)
+
+    usual = held_out(trainer())
+    assert held_out(trainer(seed=3)) == held_out(trainer(data_seed=5)) == usual
+    earlier = trainer(seed=3)
+    lines = np.array([*earlier.train_dataset["origin_number"], *usual])
+    keys = np.array([*earlier.train_dataset["prompt_key"], *earlier.eval_dataset["prompt_key"]])[lines.argsort()]
+    by_own_seed = np.sort(lines)[hold_out(keys, 1, seed=3)].tolist()
+    assert by_own_seed != usual
+
+    path = Path("e6f2035-dpo/prefpad_run.json")  # as that release would have written it for this seed
+    record = json.loads(path.read_text())
+    record["order"] |= {"the seed": 3, "the data's fingerprint": None}
+    path.write_text(json.dumps(record))
+    earlier.train("e6f2035-dpo")
+    again = trainer(seed=3)
+    again.train("out/checkpoint-2")
+    assert held_out(earlier) == held_out(again) == by_own_seed

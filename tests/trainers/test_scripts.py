@@ -150,7 +150,7 @@ def test_a_checkpoint_with_no_record_resumes_unless_its_steps_were_of_another_si
     resumed = build(tmp_path, **SAVING, max_steps=6)
     resumed.train(True)
     assert logged(resumed) == pytest.approx(logged(whole), rel=1e-3)
-    assert json.loads((tmp_path / "checkpoint-6/prefpad_run.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "checkpoint-6/prefpad_run.json").read_text())["version"] == 3
     assert build(tmp_path, **SAVING, max_steps=7).train(True).global_step == 7
 
 
