@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,9 +13,10 @@ import torch
 from prefpad.collate.images import IMAGES, BatchImages, processor_inputs
 from prefpad.collate.pad import (
     REFERENCE_COLUMNS,
+    group_arrays,
     has_kl_term,
     mismatched,
-    number_column,
+    number_columns,
     pad_examples,
     positions,
     rotated,
@@ -33,13 +35,22 @@ from prefpad.encode.settings import (
     settings_from_config,
     vocabulary_size,
 )
-from prefpad.encode.tokens import TokenExample, check_ids, from_token_row, has_ids, kind_of_ids, numbers_of, origin_of
+from prefpad.encode.tokens import (
+    UNSCORED,
+    TokenExample,
+    check_ids,
+    from_token_row,
+    has_ids,
+    kind_of_ids,
+    numbers_of,
+    origin_of,
+)
 from prefpad.encode.truncate import no_room_error, overlong_error, truncate
 from prefpad.errors import PrefPadError, PrefPadWarning
 from prefpad.notices import printable
 
 _CUDNN_TILE = 128
-_NUMBERS = {"dpo": ("ref_chosen_logps", "ref_rejected_logps"), "reward": ("margin",)}
+_NUMBERS = {"dpo": ("ref_chosen_logps", "ref_rejected_logps"), "reward": ("margin",), "sft": ()}
 _TOPICS = ("side", "mode", "drop", "cut", "equal", "reference", "start", "eos", "margin", "text", "KL")
 
 
@@ -75,7 +86,8 @@ class PrefPadCollator:
             gives NaN gradients at some other widths, and None elsewhere.
         vocab_size: Ids from this number up are refused. Defaults to the tokenizer's size.
         task: "dpo" adds `completion_mask` and reference log-probs; "reward" adds `margin`. By default, rows with
-            a prompt are for DPO, and whole sequences and text with a `margin` are for a reward model.
+            a prompt are for DPO, and whole sequences and text with a `margin` are for a reward model. "sft" takes
+            rows with `input_ids`, as TRL's `SFTTrainer` prepares them, and gives `labels`.
     """
 
     def __init__(
@@ -108,7 +120,7 @@ class PrefPadCollator:
         if padding_side not in ("right", "left"):
             raise PrefPadError(f'`padding_side` is {padding_side!r}; expected "right" or "left".')
         if task not in (None, *_NUMBERS):
-            raise PrefPadError(f'`task` is {task!r}; expected "dpo", "reward" or None.')
+            raise PrefPadError(f'`task` is {task!r}; expected "dpo", "reward", "sft" or None.')
         # A trainer may yet add tokens to the tokenizer, or give it a pad token. What was not set here follows it.
         self._ids_known = None if tokenizer is None or vocab_size else id_limit(tokenizer)
         self._tokenizers_pad = _own_pad_id(tokenizer) if tokenizer is not None and pad_token_id is None else None
@@ -151,6 +163,7 @@ class PrefPadCollator:
         given = tokenizer
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         task = "reward" if hasattr(args, "center_rewards_coefficient") else "dpo"
+        task = "sft" if hasattr(args, "assistant_only_loss") else task
         settings = settings_from_config(args, getattr(model, "config", None), generates=task != "reward")
         multiple = getattr(args, "pad_to_multiple_of", None)  # left as "auto" only where TRL picks 128
         pad_token = getattr(args, "pad_token", None)
@@ -198,27 +211,35 @@ class PrefPadCollator:
         examples = [self._read(row, origin_of(row, Origin("the batch", i, "row")), task) for i, row in enumerate(rows)]
         kind = examples[0].kind
         for example in examples:
-            if task == "dpo" and not len(example.prompt):
+            if task == "dpo" and not len(example.prompt) and kind is not DataKind.SUPERVISED:
                 self._give_context(example)
             if not len(example.prompt) + min(map(len, example.replies)):
                 raise PrefPadError(f"{example.origin}: a sequence has no tokens. Remove the row.")
             if example.kind is not kind:
-                raise PrefPadError(f"{example.origin}: the batch mixes pairs with unpaired rows. Give it one kind.")
+                raise PrefPadError(
+                    f"{example.origin}: the batch mixes pairs with unpaired rows, or other kinds. Give it one kind."
+                )
         batch = self._pad(examples, left=self._pads_left(examples))
-        if kind is DataKind.UNPAIRED:
+        if task == "reward" and kind is not DataKind.UNPAIRED:
+            self._check_reward_position(examples)
+        if kind is DataKind.SUPERVISED:
+            batch["labels"] = np.where(batch.pop("completion_mask"), batch["input_ids"], UNSCORED)
+        elif kind is DataKind.GROUPS:
+            batch |= group_arrays(examples, rows)
+        elif kind is DataKind.UNPAIRED:
             batch |= self._kl_rows(rows, examples)
             batch["label"] = np.array([example.label for example in examples])
             for row, example in zip(rows, examples, strict=True):
                 example.numbers = numbers_of(row, REFERENCE_COLUMNS, example.origin)
-            given = [key for key in REFERENCE_COLUMNS if any(key in example.numbers for example in examples)]
-            batch |= {key: number_column(examples, key) for key in given}
-        elif any(key in example.numbers for example in examples for key in _NUMBERS[task]):
-            batch |= {key: number_column(examples, key) for key in _NUMBERS[task]}
-        if task == "reward" and kind is DataKind.PAIRS:
-            self._check_reward_position(examples)
-            del batch["completion_mask"]
-        elif self.task is None and "margin" in examples[0].numbers:
-            self._warn("margin", '"margin" is left out, as rows with "prompt_ids" are for DPO. See `task="reward"`.')
+            batch |= number_columns(examples, *([key] for key in REFERENCE_COLUMNS))
+        else:
+            batch |= number_columns(examples, _NUMBERS[task], ["target"], ["weight"])
+            if task == "reward":
+                del batch["completion_mask"]
+            elif self.task is None and "margin" in examples[0].numbers:
+                self._warn(
+                    "margin", '"margin" is left out, as rows with "prompt_ids" are for DPO. See `task="reward"`.'
+                )
         return {key: torch.from_numpy(array) for key, array in batch.items()} | self._image_inputs(examples, batch)
 
     def _image_inputs(self, examples: list[TokenExample], batch: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -237,8 +258,8 @@ class PrefPadCollator:
             self._warn("side", "Padding on the right: TRL's KTO trainer cannot give the KL rows their own positions.")
         elif any(example.images for example in examples):
             self._warn("side", "A batch with images is padded on the right, so that the model sets its positions.")
-        else:
-            return True
+        else:  # the samples of one reply would each need positions of their own
+            return all(rewinds is None for example in examples for rewinds in example.rewinds)
         return False
 
     def _kl_rows(self, rows: Sequence[Mapping[str, Any]], examples: list[TokenExample]) -> dict[str, np.ndarray]:
@@ -275,14 +296,15 @@ class PrefPadCollator:
             self.vocab_size = max(self.vocab_size or 0, limit)
 
     def _use(self, settings: EncodeSettings) -> None:
-        self._settings = settings
+        self._settings = settings = replace(settings, by_turn=False)  # TRL's trainers read a row as one sequence
         self._encoder = None if self.tokenizer is None else Encoder(self.tokenizer, settings, self._images)
         self._frame = Frame() if self._encoder is None else self._encoder.frame
 
     def _read(self, row: Mapping[str, Any], origin: Origin, task: str) -> TokenExample:
         start = task == "dpo" and self._frame.start is not None
         needs_pairs = self.task is not None
-        if (kind := kind_of_ids(row)) or has_ids(row, "rejected") or has_ids(row, "prompt"):
+        kind = DataKind.SUPERVISED if task == "sft" else kind_of_ids(row)
+        if kind or has_ids(row, "rejected") or has_ids(row, "prompt"):
             if kind is DataKind.UNPAIRED and needs_pairs:
                 kind.require_pairs(origin)
             whole = from_token_row(row, origin, kind or DataKind.PAIRS)

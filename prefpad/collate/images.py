@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from prefpad.collate.pad import batch_rows
+from prefpad.data.records import DataKind
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.tokens import PromptImage, TokenExample
 
@@ -51,7 +52,14 @@ class BatchImages:
             key = f"{image.file.key} {encoder.revision}"  # features are cached by it, and the pixels follow both
             return BatchImage(key, image.tokens, load() if get_worker_info() else load)
 
-        return cls([list(map(shown, row)) for row in _by_row(examples)], encoder.token_id, encoder.type_keys)
+        return cls(
+            [list(map(shown, row)) for row in _by_row(examples, encoder.token_id)], encoder.token_id, encoder.type_keys
+        )
+
+    def of_sample(self, row: int, ids: np.ndarray) -> "BatchImages":
+        """One row, with the images that a sample of it sees. An early turn does not see those of a later one."""
+        images = self.rows[row]
+        return BatchImages([images[: _seen(images, ids, self.token_id)]], self.token_id, self.type_keys)
 
     def of_row(self, row: int) -> "BatchImages":
         return BatchImages([self.rows[row]], self.token_id, self.type_keys)
@@ -72,7 +80,8 @@ def processor_inputs(
         for key in encoder.type_keys
         if name.endswith("input_ids")
     }
-    return _tensors(encoder, _by_row(examples)) | types
+    rows = _by_row(examples, encoder.token_id)
+    return _tensors(encoder, rows) | types if any(rows) else {}
 
 
 def joined(parts: Sequence[ImageInputs], device: torch.device) -> dict[str, Tensor]:
@@ -91,8 +100,20 @@ def joined(parts: Sequence[ImageInputs], device: torch.device) -> dict[str, Tens
     return batch
 
 
-def _by_row(examples: Sequence[TokenExample]) -> list[tuple[PromptImage, ...]]:
-    return [example.images[reply] if example.images else () for example, reply in batch_rows(examples)]
+def _by_row(examples: Sequence[TokenExample], token_id: int) -> list[tuple[PromptImage, ...]]:
+    """A conversation that has lost its last turns has lost their images too."""
+    rows = []
+    for example, reply in batch_rows(examples):
+        images = example.images[reply] if example.images else ()
+        if images and example.kind is DataKind.SUPERVISED:
+            images = images[: max(_seen(images, ids, token_id) for ids, _ in example.samples(reply))]
+        rows.append(images)
+    return rows
+
+
+def _seen(images: Sequence[PromptImage | BatchImage], ids: np.ndarray, token_id: int) -> int:
+    """How many of a reply's first images one of its samples has tokens for."""
+    return int(np.searchsorted(np.cumsum([image.tokens for image in images]), (ids == token_id).sum(), side="right"))
 
 
 def _tensors(encoder: ImageEncoder, rows: Sequence[Sequence[PromptImage]]) -> dict[str, Tensor]:

@@ -1,11 +1,12 @@
 """Examples as padded arrays. Masks and positions come from lengths, never from comparing ids with the pad id."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from prefpad.data.records import T
+from prefpad.data.records import Comparison, T
 from prefpad.encode.tokens import TokenExample
 from prefpad.errors import PrefPadError
 
@@ -21,7 +22,12 @@ def round_up(length: int, multiple: int | None) -> int:
 
 
 def batch_rows(examples: Sequence[TokenExample]) -> list[tuple[TokenExample, int]]:
-    """The example of each of a batch's rows, and which of its replies that holds. The chosen replies come first."""
+    """The example of each of a batch's rows, and which of its replies that holds.
+
+    Groups follow each other. Of pairs, all the chosen replies come first.
+    """
+    if examples[0].comparisons:
+        return [(example, reply) for example in examples for reply in range(len(example.replies))]
     return [(example, reply) for reply in range(len(examples[0].replies)) for example in examples]
 
 
@@ -30,31 +36,62 @@ def pad_examples(
 ) -> dict[str, np.ndarray]:
     """The width is the longest sequence, rounded up to `multiple` but not past `limit`.
 
+    A reply of several samples has them end to end in its row, and `sample_index` then tells them apart.
+
     >>> pair = TokenExample(np.array([5, 6]), (np.array([7, 8]), np.array([9])), None)
     >>> padded = pad_examples([pair], pad_id=0, left=True)
     >>> padded["input_ids"].tolist(), padded["completion_mask"].tolist()
     ([[5, 6, 7, 8], [0, 5, 6, 9]], [[0, 0, 1, 1], [0, 0, 0, 1]])
     """
     rows = batch_rows(examples)
-    longest = max(example.length for example in examples)
-    width = round_up(longest, multiple)
-    width = max(longest, min(width, limit or width))
+    trees = {row: each.samples(index) for row, (each, index) in enumerate(rows) if each.rewinds[index] is not None}
+    lengths = [len(example.prompt) + len(example.replies[index]) for example, index in rows]
+    for row, samples in trees.items():
+        lengths[row] = sum(len(sample) for sample, _ in samples)
+    width = round_up(max(lengths), multiple)
+    width = max(*lengths, min(width, limit or width))
     ids = np.full((len(rows), width), pad_id, dtype=np.int64)
     real = np.zeros_like(ids)
     scored = np.zeros_like(ids)
+    batch = {"input_ids": ids, "attention_mask": real, "completion_mask": scored}
+    if trees:
+        batch["sample_index"] = np.zeros_like(ids)
     for row, (example, index) in enumerate(rows):
-        reply = example.replies[index]
-        mask = example.masks[index]
-        start = width - len(example.prompt) - len(reply) if left else 0
-        boundary = start + len(example.prompt)
-        end = boundary + len(reply)
-        ids[row, start:boundary] = example.prompt
-        ids[row, boundary:end] = reply
+        start = width - lengths[row] if left else 0
+        end = start + lengths[row]
         real[row, start:end] = 1
+        if row in trees:
+            for number, (sample, targets) in enumerate(trees[row]):
+                ids[row, start : start + len(sample)] = sample
+                batch["sample_index"][row, start : start + len(sample)] = number
+                scored[row, start + targets] = 1
+                start += len(sample)
+            continue
+        mask = example.masks[index]
+        boundary = start + len(example.prompt)
+        ids[row, start:boundary] = example.prompt
+        ids[row, boundary:end] = example.replies[index]
         scored[row, boundary:end] = 1 if mask is None else mask
         if start == boundary < end:  # Nothing precedes this token but, on the left, padding.
             scored[row, start] = 0
-    return {"input_ids": ids, "attention_mask": real, "completion_mask": scored}
+    return batch
+
+
+def group_arrays(groups: Sequence[TokenExample], rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """What a loss over groups reads beside their scores. `rows` may list reference log-probs."""
+    table = np.array([(index, *each) for index, group in enumerate(groups) for each in group.comparisons])
+    batch = {
+        "reply_counts": np.array([len(group.replies) for group in groups]),
+        "comparisons": table[:, :3].astype(np.int64),
+        **{name: table[:, column].astype(np.float32) for column, name in enumerate(Comparison._fields[2:], 3)},
+    }
+    listed = [row.get("ref_logps") for row in rows]
+    if any(values is not None for values in listed):
+        for group, values in zip(groups, listed, strict=True):
+            if np.shape(values) != (len(group.replies),):  # type: ignore[arg-type]
+                raise PrefPadError(f'{group.origin}: "ref_logps" must list a number for each of the replies.')
+        batch["ref_logps"] = np.concatenate(listed, dtype=np.float32)  # type: ignore[arg-type]
+    return batch
 
 
 def positions(attention_mask: np.ndarray) -> np.ndarray:
@@ -66,11 +103,15 @@ def positions(attention_mask: np.ndarray) -> np.ndarray:
     return np.maximum(attention_mask.cumsum(axis=1) - 1, 0)
 
 
-def number_column(examples: Sequence[TokenExample], key: str) -> np.ndarray:
-    for example in examples:
-        if key not in example.numbers:
-            raise PrefPadError(f'{example.origin}: "{key}" is missing. Give it to every row, or to none.')
-    return np.array([example.numbers[key] for example in examples], dtype=np.float32)
+def number_columns(examples: Sequence[TokenExample], *together: Sequence[str]) -> dict[str, np.ndarray]:
+    """If any example has one of the numbers that go `together`, all must have all of those."""
+    given = {key for example in examples for key in example.numbers}
+    keys = [key for keys in together if given.intersection(keys) for key in keys]
+    for key in keys:
+        for example in examples:
+            if key not in example.numbers:
+                raise PrefPadError(f'{example.origin}: "{key}" is missing. Give it to every row, or to none.')
+    return {key: np.array([example.numbers[key] for example in examples], dtype=np.float32) for key in keys}
 
 
 def has_kl_term(loss_type: str) -> bool:
@@ -97,5 +138,4 @@ def mismatched(own: TokenExample, other: TokenExample, max_length: int | None) -
     (array([5, 6]), array([ 9, 10]))
     """
     room = None if max_length is None else max_length - len(own.prompt)
-    (mask,) = other.masks
-    return replace(own, replies=(other.replies[0][:room],), masks=(None if mask is None else mask[:room],))
+    return replace(own, replies=other.replies, masks=other.masks, rewinds=other.rewinds).cut(room)

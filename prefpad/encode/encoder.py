@@ -1,37 +1,33 @@
-"""Examples, from text to token ids.
-
-Prompt and reply are tokenized joined, as the model meets them, and split where the prompt's own ids stop matching.
-"""
+"""A source's examples as token ids: the settings are applied, long ones are cut, and what is left out is counted."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain, groupby, islice, repeat, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from prefpad.data.boundary import as_turns
 from prefpad.data.counts import Notices, RowCounts
-from prefpad.data.records import Message, Text, TextExample
+from prefpad.data.records import DataKind, Message, TextExample
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.forms import spelled
 from prefpad.encode.chat.template import PLAIN_FORM, TemplateRefusedError
-from prefpad.encode.chat.writer import ChatWriter, Draft, as_messages
+from prefpad.encode.chat.writer import as_messages
+from prefpad.encode.drafts import Drafted, Drafter
+from prefpad.encode.groups import text_like, tokens_like, without_replies
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.plain import MIXTURE_ENTRY, VOTERS, are_questions, continues, is_plain
-from prefpad.encode.render import Rendered, Renderer
+from prefpad.encode.render import Renderer
 from prefpad.encode.settings import EncodeSettings, Frame
-from prefpad.encode.tokens import SideImages, TokenExample, shared_length
-from prefpad.encode.truncate import fits, overlong_error, prompt_room, truncate
+from prefpad.encode.tokens import TokenExample, shared_length
+from prefpad.encode.truncate import fits, overlong_error, overlong_replies, prompt_room, truncate, what_was_cut
 from prefpad.errors import PrefPadError
 
 SYSTEM_ROLES = ("system", "developer")
 _BATCH = 256
-_STRAY = "its text holds the model's image token, with no image for it"
 WITHOUT_TEMPLATE = "in plain text, so without the chat template; `as_chat` applies it"
 _DECIDED = {
     True: "in plain text that reads as questions and answers, so with the chat template; `as_chat=False` joins them",
@@ -52,14 +48,9 @@ class EncodedExample:
     @property
     def prompt_key(self) -> int:
         """Equal for examples that had the same prompt before any cut."""
-        ids = self.whole.prompt if len(self.whole.prompt) else self.whole.replies[0]
+        opening = 1 if self.whole.kind is DataKind.SUPERVISED else 0  # plain texts have only BOS in common
+        ids = self.whole.prompt if len(self.whole.prompt) > opening else self.whole.replies[0]
         return xxh3_64_intdigest(ids.tobytes() + b"".join(self.whole.image_keys[:1])) >> 1
-
-
-class _Drafted(NamedTuple):
-    example: TextExample
-    draft: Draft
-    texts: list[Rendered]  # the prompt, and then each side
 
 
 class Encoder:
@@ -70,48 +61,42 @@ class Encoder:
         self.frame = Frame.of(tokenizer, seq2seq=settings.seq2seq, framing=settings.framing)
         self.renderer = Renderer(tokenizer, self.frame, seq2seq=settings.seq2seq)
         self.decisions: set[bool] = set()  # what `encode` has taken for `as_chat`, where that is None
-        self._writers: dict[bool, ChatWriter] = {}
+        self.drafter = Drafter(self.renderer, settings, self.images)
 
     def encode(
         self, examples: Iterable[TextExample], counts: RowCounts, *, keep_equal: bool = False
     ) -> Iterator[EncodedExample]:
         """Yield the examples that can be trained on, and enter the others in `counts`."""
         sources = groupby(examples, lambda example: example.row.get(MIXTURE_ENTRY))
-        remaining = chain.from_iterable(self._with_decision(source) for _, source in sources)
-        while batch := list(islice(remaining, _BATCH)):
-            drafts: list[_Drafted | TemplateRefusedError] = []
-            for as_read, decision in batch:
-                try:
-                    drafts.append(self._draft(self._with_settings(as_read, counts.remarks, decision)))
-                except TemplateRefusedError as error:
-                    drafts.append(error)
-            texts = [text for each in drafts if isinstance(each, _Drafted) for text in each.texts]
-            ids = iter(self.renderer.tokenize(texts))
-            for (as_read, _), drafted in zip(batch, drafts, strict=True):
-                if isinstance(drafted, TemplateRefusedError):
-                    counts.skip(str(drafted), as_read.origin)
+        decided = chain.from_iterable(self._with_decision(source) for _, source in sources)
+        while batch := list(islice(decided, _BATCH)):
+            read = [example for example, _ in batch]
+            shaped = [self._with_settings(example, counts.remarks, decision) for example, decision in batch]
+            for as_read, example, result in zip(read, shaped, self._tokenize(shaped), strict=True):
+                if isinstance(result, TemplateRefusedError):
+                    counts.skip(str(result), example.origin)
                     continue
-                example, draft, texts = drafted
-                tokens = self._split(example, draft, texts, list(islice(ids, len(texts))))
-                if self._has_stray_image_token(tokens):
-                    counts.skip(_STRAY, example.origin)
-                elif tokens.sides_equal and not keep_equal:
-                    templated = self.renderer.templated and not isinstance(example.prompt, str)
-                    cause = "the chat template renders" if templated else "the tokenizer encodes"
-                    counts.skip(f"{cause} both replies alike", example.origin)
-                elif fitted := self.admit(tokens, counts, example):
-                    for loss in draft.dropped_content:
+                whole, drafted = result
+                for reason in drafted.left_out:
+                    counts.skip(reason, example.origin)
+                templated = self.renderer.templated and not isinstance(example.prompt, str)
+                alike = f"{'the chat template renders' if templated else 'the tokenizer encodes'} both replies alike"
+                distinct = whole if keep_equal else without_replies(whole, whole.repeated, alike, counts)
+                if distinct and (fitted := self.admit(distinct, counts, example)):
+                    dropped = drafted.draft.dropped_content
+                    for loss in dropped:
                         counts.lose(loss, example.origin)
-                    for note in draft.notes:
+                    for note in drafted.draft.notes:
                         counts.remarks.add(note, example.origin)
-                    yield EncodedExample(tokens, fitted, draft.dropped_content, example.row, as_read)
+                    whole = tokens_like(distinct, fitted)
+                    yield EncodedExample(whole, fitted, dropped, example.row, text_like(as_read, fitted))
 
     def encode_one(self, example: TextExample, remarks: Notices | None = None, *, start: bool = True) -> EncodedExample:
         """Encode an example that must not be dropped. `start` is as for `truncate`."""
         remarks = remarks or Notices()
         example = self._with_settings(example, remarks)
         try:
-            tokens, draft = self._tokenize(example)
+            tokens, draft = self.drafter.tokenize(example)
         except TemplateRefusedError as error:
             raise PrefPadError(f"{example.origin}: {error}. Mend the row, or remove it.") from None
         for note in draft.notes:
@@ -120,44 +105,58 @@ class Encoder:
 
     def encode_prompt(self, example: TextExample, remarks: Notices) -> TokenExample:
         """A prompt as the model reads it before it answers, with one empty reply. Raises `TemplateRefusedError`."""
-        example = self._with_settings(example, remarks)
-        ids = self._prompt_ids(example.prompt, example)
-        tokens = TokenExample(ids, (ids[:0],), example.origin, images=self._images_of(example))
-        if self._has_stray_image_token(tokens):
-            raise TemplateRefusedError(_STRAY)
-        return tokens
+        return self.drafter.prompt(self._with_settings(example, remarks))
 
     def admit(self, tokens: TokenExample, counts: RowCounts, example: TextExample | None = None) -> TokenExample | None:
         """Apply the policy for long examples. Returns None for one that is skipped."""
-        origin = tokens.origin
-        limit = self.settings.max_length
-        if not tokens.all_scored:
-            counts.skip("a reply has no tokens", origin)
-            return None
-        fitted = tokens
-        if not fits(tokens, self.settings):
+        kept = without_replies(tokens, tokens.unscored, "a reply has no tokens", counts)
+        if kept and (overlong := overlong_replies(kept, self.settings)):
             if self.settings.overlong == "error":
-                raise overlong_error(tokens, self.settings)
+                raise overlong_error(kept, self.settings)
             if self.settings.overlong == "drop":
-                counts.asked_for.add(reason := f"longer than {limit} tokens")
-                counts.skipped.add(reason, origin)
-                return None
-            fitted = self._fit(tokens, example)
-            if fitted.images and not fitted.all_scored:
-                counts.skip(f"the prompt with its images fills all {limit} tokens", origin)
-                return None
-            if (fitted.sides_equal and not tokens.sides_equal) or not fitted.all_scored:
-                what = "the replies differ" if fitted.sides_equal else "the assistant speaks"
-                counts.skip(f"{what} only beyond {limit} tokens", origin)
-                return None
-            prompt_cut = len(fitted.prompt) < len(tokens.prompt)
-            reply_cut = fitted.size - len(fitted.prompt) < tokens.size - len(tokens.prompt)
-            part = "prompt and reply" if prompt_cut and reply_cut else "prompt" if prompt_cut else "reply"
-            counts.cut.add(f"in the {part}, to fit {limit} tokens", origin)
-            if any(name.startswith("ref_") for name in tokens.numbers):
-                counts.remarks.add("without their reference log-probs, which describe them uncut", origin)
-        counts.kept += 1
-        return fitted
+                reason = f"longer than {self.settings.max_length} tokens"
+                kept = without_replies(kept, overlong, reason, counts, asked_for=True)
+            else:
+                kept = self._cut(kept, counts, example)
+        if kept:
+            counts.kept += 1
+        return kept
+
+    def _tokenize(self, examples: list[TextExample]) -> Iterator[tuple[TokenExample, Drafted] | TemplateRefusedError]:
+        """The tokenizer gets the texts of all in one call."""
+        drafts: list[Drafted | TemplateRefusedError] = []
+        for example in examples:
+            try:
+                drafts.append(self.drafter.draft_what_can_be(example))
+            except TemplateRefusedError as error:
+                drafts.append(error)
+        ids = iter(
+            self.renderer.tokenize([text for each in drafts if isinstance(each, Drafted) for text in each.texts])
+        )
+        for each in drafts:
+            if isinstance(each, TemplateRefusedError):
+                yield each
+                continue
+            try:
+                yield self.drafter.tokens(each, list(islice(ids, len(each.texts)))), each
+            except TemplateRefusedError as error:
+                yield error
+
+    def _cut(self, whole: TokenExample, counts: RowCounts, example: TextExample | None) -> TokenExample | None:
+        limit = self.settings.max_length
+        fitted = replace(self._fit(whole, example and text_like(example, whole)), places=whole.places)
+        beyond = f"only beyond {limit} tokens"
+        reason = f"the replies differ {beyond}" if fitted.sides_equal else f"the assistant speaks {beyond}"
+        if fitted.images:
+            reason = f"the prompt with its images fills all {limit} tokens"
+        kept = without_replies(fitted, fitted.unscored, reason, counts)
+        if kept and not whole.sides_equal:
+            kept = without_replies(kept, kept.repeated, f"the replies differ {beyond}", counts)
+        if kept:
+            counts.cut.add(f"in the {what_was_cut(whole, fitted)}, to fit {limit} tokens", whole.origin)
+            if any(name.startswith("ref_") for name in whole.numbers):
+                counts.remarks.add("without their reference log-probs, which describe them uncut", whole.origin)
+        return kept
 
     def _with_decision(self, source: Iterator[TextExample]) -> Iterator[tuple[TextExample, bool | None]]:
         """Each example with its source's decision for `as_chat`. That is None until a row calls for one."""
@@ -171,7 +170,7 @@ class Encoder:
                 yield example, None
 
     def _could_be_either(self, example: TextExample) -> bool:
-        return is_plain(example) and not self._is_rendered(example)
+        return is_plain(example) and not _is_document(example) and not self._is_rendered(example)
 
     def _is_rendered(self, example: TextExample) -> bool:
         return self.renderer.is_rendered(str(example.prompt) or "".join(map(str, example.replies[:1])))
@@ -182,6 +181,10 @@ class Encoder:
         An example that comes alone, with no `decision` of its source, decides for itself.
         """
         system = self.settings.system_prompt
+        if _is_document(example):
+            if system or self.settings.as_chat:
+                remarks.add("in plain text with no prompt, so without `system_prompt` or `as_chat`", example.origin)
+            return example
         as_chat = self.settings.as_chat if decision is None else decision
         if as_chat is None:
             as_chat = self.renderer.templated and is_plain(example) and not continues(example)
@@ -189,7 +192,7 @@ class Encoder:
             as_chat = False
             example = replace(example, prompt=spelled(example.prompt), replies=tuple(map(spelled, example.replies)))
         if example.images:
-            images = self._image_encoder(example)
+            images = self.drafter.image_encoder(example)
             # A plain question about an image is a chat, unless it was written out with the model's own token.
             written_out = isinstance(example.prompt, str) and images.placeholder in example.prompt
             as_chat = self.settings.as_chat or (self.renderer.templated and not written_out)
@@ -222,79 +225,6 @@ class Encoder:
             example = replace(example, prompt=[{"role": "system", "content": system}, *messages])
         return example
 
-    def _writer(self, example: TextExample) -> ChatWriter:
-        """Made for the first conversation, so that plain texts never run the template."""
-        # A tokenizer may have a template of its own, which knows no images.
-        source = self._image_encoder(example).processor.chat_template if example.images else None
-        if bool(source) not in self._writers:
-            self._writers[bool(source)] = ChatWriter(self.renderer, self.settings.revision, source)
-        return self._writers[bool(source)]
-
-    def _image_encoder(self, example: TextExample) -> ImageEncoder:
-        if self.images is None or self.settings.seq2seq:
-            raise PrefPadError(
-                f"{example.origin}: the row has an image, which needs a decoder-only vision-language model and its "
-                "processor. Give those, with `pip install 'prefpad[vision]'`, or, to read the text alone, add "
-                "images= to `columns`."
-            )
-        if self.images.fault:
-            raise PrefPadError(
-                f"{example.origin}: the row's image cannot be encoded, because {self.images.fault}. Given a "
-                "`datasets.Dataset` with an `images` column, the DPO and KTO trainers then use TRL's own collator."
-            )
-        return self.images
-
-    def _images_of(self, example: TextExample) -> SideImages:
-        return self._image_encoder(example).sides(example) if example.images else ()
-
-    def _has_stray_image_token(self, tokens: TokenExample) -> bool:
-        return self.images is not None and not self.images.accounts_for(tokens)
-
-    def _tokenize(self, example: TextExample) -> tuple[TokenExample, Draft]:
-        _, draft, texts = self._draft(example)
-        tokens = self._split(example, draft, texts, self.renderer.tokenize(texts))
-        if self._has_stray_image_token(tokens):
-            raise TemplateRefusedError(_STRAY)
-        return tokens, draft
-
-    def _draft(self, example: TextExample) -> _Drafted:
-        """The prompt and the sides. An encoder-decoder's prompt is a whole input; a decoder's starts each side."""
-        apart = self._apart(example)
-        if isinstance(example.prompt, str):
-            draft = Draft(example.prompt, [f"{'' if apart else example.prompt}{side}" for side in example.replies])
-        else:
-            draft = self._writer(example).write(example, apart=apart)
-        if example.images:
-            draft = self._image_encoder(example).filled(draft, example)
-        render = partial(self.renderer.render, chat=not isinstance(example.prompt, str), escaped=draft.escaped)
-        texts = [render(draft.prompt, closed=apart), *(render(side, closed=True) for side in draft.sides)]
-        if apart and self.frame.between:
-            return _Drafted(example, draft, self.renderer.as_segments(texts[0], texts[1:]))
-        return _Drafted(example, draft, self.renderer.with_stem(texts))
-
-    def _apart(self, example: TextExample) -> bool:
-        """Whether the prompt and a reply are tokenized as two texts."""
-        return self.settings.seq2seq or bool(self.frame.between and example.prompt)
-
-    def _prompt_ids(self, prompt: Text, example: TextExample) -> np.ndarray:
-        alone = replace(example, prompt=prompt, replies=(), rejected_images=None)
-        return self.renderer.tokenize(self._draft(alone).texts)[0]
-
-    def _split(self, example: TextExample, draft: Draft, texts: list[Rendered], ids: list[np.ndarray]) -> TokenExample:
-        prompt, *sides = ids
-        masks: list[np.ndarray | None] = [None] * len(sides)
-        images = self._images_of(example)
-        if not self._apart(example):
-            at = min(shared_length(prompt, side) for side in sides)
-            for index, scored in enumerate(draft.scored):
-                if scored is not None:
-                    masks[index] = self.renderer.token_mask(texts[index + 1], sides[index], scored)[at:]
-            if len({tuple(image.file.size for image in side) for side in images}) > 1:
-                masks = self._image_encoder(example).masks_after_prompts(prompt, sides, masks, at)
-            prompt = prompt[:at]
-            sides = [side[at:] for side in sides]
-        return TokenExample(prompt, tuple(sides), example.origin, example.label, example.numbers, tuple(masks), images)
-
     def _fit(self, tokens: TokenExample, example: TextExample | None, *, start: bool = True) -> TokenExample:
         if fits(tokens, self.settings, start=start):
             return tokens
@@ -305,7 +235,9 @@ class Encoder:
                     tokens, example = self._drop_old_turns(tokens, example)
                     head, tail = self._ends_to_keep(tokens, example)
             elif self.settings.system_prompt:
-                head = shared_length(self._prompt_ids(f"{self.settings.system_prompt}\n\n", example), tokens.prompt)
+                head = shared_length(
+                    self.drafter.prompt_ids(f"{self.settings.system_prompt}\n\n", example), tokens.prompt
+                )
         return truncate(tokens, self.settings, self.frame, head, tail, start=start)
 
     def _drop_old_turns(self, tokens: TokenExample, example: TextExample) -> tuple[TokenExample, TextExample]:
@@ -318,13 +250,13 @@ class Encoder:
         system = _system_messages(messages)
 
         def short_enough(ask: int) -> bool:
-            return ask > len(system) and len(self._prompt_ids(system + messages[ask:], example)) <= room
+            return ask > len(system) and len(self.drafter.prompt_ids(system + messages[ask:], example)) <= room
 
         # The search tokenizes prompts only, and ever shorter ones while they are too long.
         first = asks[bisect_left(asks, True, hi=len(asks) - 1, key=short_enough)]
         if first > len(system):
             example = replace(example, prompt=system + messages[first:])
-            tokens, _ = self._tokenize(example)
+            tokens, _ = self.drafter.tokenize(example)
         return tokens, example
 
     def _ends_to_keep(self, tokens: TokenExample, example: TextExample) -> tuple[int, int]:
@@ -336,11 +268,16 @@ class Encoder:
             return head, tail
         if any(message["role"] == "user" for message in messages):
             wordless = [*_system_messages(messages), {"role": "user", "content": ""}]
-            head = shared_length(self._prompt_ids(wordless, example), prompt)
-        if self.settings.prompt_truncation != "start":
+            head = shared_length(self.drafter.prompt_ids(wordless, example), prompt)
+        if self.settings.prompt_truncation != "start" and messages:
             longer = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + " and"}]
-            tail = len(prompt) - shared_length(self._prompt_ids(longer, example), prompt)
+            tail = len(prompt) - shared_length(self.drafter.prompt_ids(longer, example), prompt)
         return head, tail
+
+
+def _is_document(example: TextExample) -> bool:
+    """Plain text to imitate, which answers no prompt."""
+    return example.kind is DataKind.SUPERVISED and example.prompt == "" and not example.images
 
 
 def _system_messages(messages: list[Message]) -> list[Message]:

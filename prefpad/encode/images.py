@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from prefpad.data.images import IMAGE, ImageFile
-from prefpad.data.records import TextExample
+from prefpad.data.records import DataKind, Message, Text, TextExample
 from prefpad.encode.backend import Tokenizer, text_ids
 from prefpad.encode.chat.forms import IMAGE_MARK
 from prefpad.encode.chat.template import TemplateRefusedError
-from prefpad.encode.chat.writer import Draft
+from prefpad.encode.chat.writer import Draft, as_messages
 from prefpad.encode.settings import EARLIER_REVISION, REVISION
 from prefpad.encode.store import digest
 from prefpad.encode.tokens import PromptImage, SideImages, TokenExample, shared_length
@@ -89,8 +89,14 @@ class ImageEncoder:
         def marked(text: str) -> str:
             return text.replace(IMAGE, IMAGE_MARK).replace(self.placeholder, IMAGE_MARK)
 
+        def in_turns(text: Text, *, but: str = "") -> list[Message]:
+            turns = as_messages(text)
+            return [said if said["role"] == but else {**said, "content": marked(said["content"])} for said in turns]
+
         if not isinstance(example.prompt, str):
-            return replace(example, prompt=[{**said, "content": marked(said["content"])} for said in example.prompt])
+            if example.kind is DataKind.SUPERVISED:  # a conversation may show an image in any of the user's turns
+                example = replace(example, replies=(in_turns(example.replies[0], but="assistant"),))
+            return replace(example, prompt=in_turns(example.prompt))
         prompt = marked(example.prompt)
         return replace(example, prompt=prompt if IMAGE_MARK in prompt else IMAGE_MARK * len(example.images) + prompt)
 

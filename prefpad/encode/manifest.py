@@ -11,7 +11,7 @@ import xxhash
 
 from prefpad.data import Source
 from prefpad.data.counts import RowCounts
-from prefpad.data.records import DataKind, Origin
+from prefpad.data.records import DataKind, Origin, Reading
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.template import own_template
 from prefpad.encode.encoder import Encoder
@@ -35,6 +35,7 @@ def recipe_of(encoder: Encoder, source: Source | None) -> dict[str, Any]:
         "tokenizer": tokenizer_fingerprints(encoder.renderer.tokenizer),
         "settings": asdict(encoder.settings),
         "source": None if source is None else source.fingerprint(),
+        "reading": {} if source is None else source.reading.stored(),
         **({"processor": encoder.images.fingerprint} if encoder.images else {}),
     }
 
@@ -46,6 +47,11 @@ def stored_settings(manifest: dict[str, Any]) -> EncodeSettings:
     return replace(settings, as_chat=decisions[0]) if len(decisions) == 1 else settings
 
 
+def stored_reading(manifest: dict[str, Any]) -> Reading:
+    stored = manifest.get("reading", {})
+    return Reading(**{**stored, "kind": stored.get("kind") and DataKind(stored["kind"])})
+
+
 def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
     """How a manifest departs from a recipe, in words. A setting that is newer than the manifest had its default.
 
@@ -55,7 +61,16 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
     found = [f"the tokenizer differs in its {', '.join(parts)}"] if parts else []
     settings = asdict(stored_settings(stored))
     settings["as_chat"] = bool(settings["as_chat"])
-    ignored = ("revision", "as_chat") if wanted["settings"]["as_chat"] is None else ("revision",)
+    ignored = ["revision"]
+    if wanted["settings"]["as_chat"] is None:
+        ignored.append("as_chat")
+    if stored.get("turns_matter") and settings["by_turn"] != wanted["settings"]["by_turn"]:
+        found.append(
+            "its replies have several turns, which `--task reward` encodes in another way than the other tasks"
+        )
+    ignored.append("by_turn")
+    if stored.get("reading", {}) != wanted["reading"]:
+        return f"it was read as {_in_words(stored.get('reading', {}))}, and is wanted as {_in_words(wanted['reading'])}"
     found += [
         f"`{name}` is {settings[name]!r:.80} there and {value!r:.80} here"
         for name, value in wanted["settings"].items()
@@ -68,6 +83,16 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
     return "; ".join(found)
 
 
+def _in_words(reading: dict[str, Any]) -> str:
+    """
+    >>> _in_words({"kind": "groups", "weight_column": "w"})
+    "groups with `weight_column='w'`"
+    """
+    kind = {"groups": "groups", "supervised": "examples for SFT"}.get(reading.get("kind", ""), "pairs or labels")
+    settings = [f"`{name}={value!r}`" for name, value in reading.items() if name != "kind"]
+    return f"{kind} with {' and '.join(settings)}" if settings else kind
+
+
 def counts_to_json(counts: RowCounts) -> dict[str, object]:
     stored: dict[str, object] = {"layout": counts.layout, "rows": counts.rows, "pairs": counts.examples}
     stored["kept"] = counts.kept
@@ -77,13 +102,13 @@ def counts_to_json(counts: RowCounts) -> dict[str, object]:
             for reason, count in found.counts.items()
         }
     stored.update(asked_for=sorted(counts.asked_for), losses=sorted(counts.losses))
-    return {**stored, "unpaired": counts.kind is DataKind.UNPAIRED}
+    return {**stored, "kind": counts.kind}
 
 
 def counts_from_json(stored: dict[str, Any], renamed: dict[str, str]) -> RowCounts:
     """`renamed` gives the present names of files that have moved."""
     counts = RowCounts(layout=stored["layout"], rows=stored["rows"], examples=stored["pairs"], kept=stored["kept"])
-    counts.kind = DataKind.UNPAIRED if stored.get("unpaired") else DataKind.PAIRS
+    counts.kind = DataKind(stored.get("kind", "unpaired" if stored.get("unpaired") else "pairs"))
     counts.asked_for = set(stored["asked_for"])
     counts.losses = set(stored.get("losses", ()))
     for name, found in (("skipped", counts.skipped), ("cut", counts.cut), ("remarks", counts.remarks)):

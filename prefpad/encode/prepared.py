@@ -12,10 +12,18 @@ from xxhash import xxh3_128
 from prefpad.data import Source, open_source
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.media import SUCH_AS
+from prefpad.data.records import Reading
 from prefpad.encode import store, table
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.encoder import Encoder
-from prefpad.encode.manifest import counts_from_json, counts_to_json, differences, recipe_of, stored_settings
+from prefpad.encode.manifest import (
+    counts_from_json,
+    counts_to_json,
+    differences,
+    recipe_of,
+    stored_reading,
+    stored_settings,
+)
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from prefpad.encode.source import encode_source, require_most_kept
 from prefpad.encode.table import write_rows
@@ -24,7 +32,8 @@ from prefpad.notices import say
 from prefpad.progress import tracked
 
 # Version 2 may hold unpaired data, and version 3 images. Version 4 has the encoding's revision and its decisions.
-VERSION = 4
+# Version 5 may hold groups, examples to imitate, targets, weights and replies of several samples.
+VERSION = 5
 KIND = "prefpad prepared pairs"
 _OTHER_IDS = (
     "holds other ids than this command gives: it is from an earlier release, or has another `as_chat`. Pass "
@@ -57,7 +66,7 @@ def prepare_cached(
     with store.locked(folder):
         manifest = store.cached_manifest(folder, KIND, VERSION, "Building it again.")
         if manifest and not _images_changed(manifest, source):
-            return _open(folder, manifest, source, strict, source.needs_pairs)
+            return _open(folder, manifest, source, strict)
         return _build(folder, source, encoder, recipe, strict)
 
 
@@ -88,7 +97,7 @@ def prepare_into(
                 if table.ids_fingerprint(today) != table.ids_fingerprint(table.open_rows(folder / store.DATA)):
                     raise PrefPadError(f"{folder} {_OTHER_IDS}")
             if manifest.get("reopen") == reopen:  # or else the source has moved, and the manifest must follow it
-                return _open(folder, manifest, source, strict, source.needs_pairs)
+                return _open(folder, manifest, source, strict)
         return _build(folder, source, encoder, {**recipe, "reopen": reopen}, strict)
 
 
@@ -98,21 +107,28 @@ def open_prepared(
     settings: EncodeSettings,
     *,
     strict: bool = False,
-    needs_pairs: bool = False,
+    reading: Reading | None = None,
     processor: object = None,
 ) -> Prepared:
-    """Open a folder that the user named, or refuse it and say what differs. It may be read-only, so takes no lock."""
+    """Open a folder that the user named, or refuse it and say what differs. It may be read-only, so takes no lock.
+
+    With no `reading`, it may hold any kind of example.
+    """
     folder = Path(folder).expanduser()
     verified = store.identity(folder)
     manifest = store.read_manifest(folder, KIND, VERSION, "Run `prefpad prepare --overwrite` again.")
     recipe = recipe_of(Encoder(tokenizer, settings, processor), _source_of(folder, manifest))
+    if reading and reading.needs_pairs:
+        counts_from_json(manifest["account"], {}).kind.require_pairs(folder)
+    recipe["reading"] = reading.stored() if reading else manifest.get("reading", {})
     if found := differences(manifest, recipe):
         raise PrefPadError(
             f"{folder} does not match this run: {found}. Use the tokenizer and settings that it was prepared "
             "with, or run `prefpad prepare --overwrite` again."
         )
-    prepared = _open(folder, manifest, None, strict, needs_pairs)
-    if prepared.settings.revision < settings.revision:
+    prepared = _open(folder, manifest, None, strict)
+    revision = prepared.settings.revision
+    if revision < settings.revision and (revision == EARLIER_REVISION or table.holds_turns(prepared.dataset)):
         say(
             f"{folder} keeps the ids of the earlier release that prepared it. If the data has questions in plain text, "
             "tool calls, reasoning or replies of several turns, run `prefpad prepare --overwrite` again."
@@ -149,7 +165,7 @@ def _source_of(folder: Path, manifest: dict[str, Any]) -> Source | None:
         return None
     if os.path.isabs(reopen["source"]):  # a path from another system could be taken for a Hub name
         with suppress(PrefPadError):
-            return open_source(**reopen)
+            return open_source(**reopen).read_as(stored_reading(manifest))
     say(f"{folder} is not compared with its source, as {reopen['source']} is not there to be read.")
     return None
 
@@ -171,6 +187,10 @@ def _build(folder: Path, source: Source, encoder: Encoder, recipe: dict[str, Any
         manifest.update(recipe, source_name=source.name, origins=_names(source), decisions=sorted(encoder.decisions))
         rows = table.open_rows(data)
         manifest["has_images"] = table.holds_images(rows)
+        # Whether the other value of `by_turn` may give other ids.
+        manifest["turns_matter"] = (
+            encoder.drafter.has_split_turns if encoder.settings.by_turn else table.holds_turns(rows)
+        )
         if next(table.linked_images(rows), None) or any(SUCH_AS in reason for reason in counts.skipped.counts):
             manifest["image_files"] = _image_files(source)
         # The warnings of reading are stored, so that a run that finds the examples prepared still gives them.
@@ -190,13 +210,13 @@ def _enforce_strict(counts: RowCounts) -> None:
             strict.lose(reason, places[0])
 
 
-def _open(folder: Path, manifest: dict[str, Any], source: Source | None, strict: bool, needs_pairs: bool) -> Prepared:
+def _open(folder: Path, manifest: dict[str, Any], source: Source | None, strict: bool) -> Prepared:
     """With `source`, messages name its files, and not the copies of them that were prepared."""
     moved = source is not None and _names(source) != manifest["origins"]
     renamed = dict(zip(manifest["origins"], _names(source), strict=True)) if source and moved else {}
     counts = counts_from_json(manifest["account"], renamed)
-    if needs_pairs:
-        counts.kind.require_pairs(folder if source is None else source.name)
+    if source is not None and source.needs_pairs:
+        counts.kind.require_pairs(source.name)
     if strict:
         _enforce_strict(counts)
     notices = Notices() if source is None else source.notices

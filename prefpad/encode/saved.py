@@ -13,7 +13,7 @@ from prefpad.errors import PrefPadError
 FILE = "prefpad_settings.json"
 REFERENCE = "ref"  # TRL's name for its frozen copy of an adapter that is trained further, and for that copy's folder
 KIND = "prefpad settings"
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class RunSettings:
     """`quantization` holds the arguments of the base model's `BitsAndBytesConfig`.
 
     Version 1 ended with that field. Version 3 added `reference`, and the encoding's `revision` and `framing`.
+    Version 4 added its `by_turn`.
     """
 
     encoding: EncodeSettings | None = None

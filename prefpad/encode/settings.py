@@ -19,7 +19,9 @@ FRAMINGS = ("trl", "bare", "segments")
 
 # Raise this when a change to reading or encoding shows the model something else for the same input. Automatic caches
 # are then rebuilt. Folders that users named keep opening, and a resumed run asks for the revision that it recorded.
-REVISION = 4
+REVISION = 5
+# The first to score each turn of a reply in its own context, and to cut a conversation at its last turns.
+TURNS_REVISION = 5
 # That of stored settings which name none. It drops an image's transparency, trains a pair without what the template
 # leaves out, and takes reasoning that has only its closing tag for the answer.
 EARLIER_REVISION = 3
@@ -47,6 +49,7 @@ class EncodeSettings:
     """Everything apart from the tokenizer that changes the ids. A cache is keyed by all of it.
 
     With `as_chat` None, each source's own text decides whether its plain rows get the chat template.
+    `by_turn` is for a model that generates: each assistant turn is scored after the prompt that it would be served.
     """
 
     max_length: int | None = 1024
@@ -57,11 +60,16 @@ class EncodeSettings:
     seq2seq: bool = False
     prompt_truncation: str = "start"
     framing: str = field(default="trl", kw_only=True)
+    by_turn: bool = field(default=True, compare=False, repr=False, kw_only=True)
     revision: int = field(default=REVISION, compare=False, repr=False, kw_only=True)
 
     @classmethod
     def from_stored(cls, **stored: Any) -> "EncodeSettings":
         return cls(**{"revision": EARLIER_REVISION, **stored})
+
+    @property
+    def splits_turns(self) -> bool:
+        return self.by_turn and self.revision >= TURNS_REVISION
 
     def __post_init__(self) -> None:
         require_int("max_length", self.max_length, 2)
@@ -150,7 +158,8 @@ def fit_to_model(
     settings: EncodeSettings, config: "PreTrainedConfig", *, generates: bool = True, quiet: bool = False
 ) -> EncodeSettings:
     """Adapt settings to a model's config: its kind, and the positions that it has. A reward model does not generate."""
-    settings = replace(settings, seq2seq=generates and bool(getattr(config, "is_encoder_decoder", False)))
+    seq2seq = generates and bool(getattr(config, "is_encoder_decoder", False))
+    settings = replace(settings, seq2seq=seq2seq, by_turn=generates)
     limit = position_limit(config)
     if limit is None or (settings.max_length is not None and settings.max_length <= limit):
         return settings

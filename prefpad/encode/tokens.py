@@ -4,25 +4,30 @@ import json
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefpad.data.images import ImageFile
-from prefpad.data.records import DataKind, MalformedError, Origin, T
+from prefpad.data.records import Comparison, DataKind, MalformedError, Origin, T
 from prefpad.data.repeats import Identity
 from prefpad.data.values import Cell, label_of
 from prefpad.errors import PrefPadError
 
 NUMBER_COLUMNS = ("margin", "score_chosen", "score_rejected", "ref_chosen_logps", "ref_rejected_logps")
-SIDES = {kind: kind.sides for kind in DataKind}  # the names of the replies in a row of ids
+# The columns of the numbers that only a setting asks for. A source's own `target` or `weight` must not pass for them.
+ASKED_COLUMNS = {"target": "pair_target", "weight": "pair_weight"}
+# The names of the replies in a row of ids. Those of a group stand end to end.
+SIDES = {kind: kind.sides for kind in DataKind} | {DataKind.GROUPS: ("reply",), DataKind.SUPERVISED: ("response",)}
 IMAGE_COLUMNS = ("prompt_images", "rejected_prompt_images")  # the second is filled only where it differs
+UNSCORED = -100  # the label of a token that is not scored
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _ID_KEYS = {
     side: (f"{side}_ids", f"{side}_input_ids", f"input_ids_{side}")
-    for side in ("prompt", "chosen", "rejected", "completion", "KL_completion")
+    for side in ("prompt", "chosen", "rejected", "completion", "KL_completion", "reply", "response")
 }
 _MASK_KEYS = {side: (f"{side}_attention_mask", f"attention_mask_{side}") for side in _ID_KEYS}
 
@@ -52,6 +57,9 @@ class TokenExample:
 
     Each reply has one of the `masks`, which marks the tokens that are scored. None means all of them. If the
     replies see `images` of different sizes, `prompt` ends where they part, and the replies hold its rest.
+
+    A chat template may write a turn differently once it is history. Such a reply is several `samples`, which it holds
+    as a tree: its `rewinds` say how many tokens are taken back before each of its own. None means one sample.
     """
 
     prompt: np.ndarray
@@ -61,18 +69,33 @@ class TokenExample:
     numbers: dict[str, float] = field(default_factory=dict)
     masks: tuple[np.ndarray | None, ...] = ()
     images: SideImages = ()
+    rewinds: tuple[np.ndarray | None, ...] = ()
+    comparisons: tuple[Comparison, ...] = ()
+    places: tuple[int, ...] = ()  # which of the replies that were read it holds, if some have left the group
 
     def __post_init__(self) -> None:
         self.masks = self.masks or (None,) * len(self.replies)
+        self.rewinds = self.rewinds or (None,) * len(self.replies)
 
     @property
     def kind(self) -> DataKind:
-        return DataKind.PAIRS if self.label is None else DataKind.UNPAIRED
+        if self.comparisons:
+            return DataKind.GROUPS
+        if self.label is not None:
+            return DataKind.UNPAIRED
+        return DataKind.SUPERVISED if len(self.replies) == 1 else DataKind.PAIRS
+
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens of each reply's longest sequence."""
+        return [
+            len(self.prompt) + (len(reply) if rewinds is None else int(np.cumsum(1 - rewinds).max()))
+            for reply, rewinds in zip(self.replies, self.rewinds, strict=True)
+        ]
 
     @property
     def length(self) -> int:
-        """The tokens of the longest sequence."""
-        return len(self.prompt) + max(map(len, self.replies))
+        return max(self.lengths)
 
     @property
     def size(self) -> int:
@@ -80,20 +103,80 @@ class TokenExample:
         return len(self.prompt) + sum(map(len, self.replies))
 
     @property
+    def repeated(self) -> list[int]:
+        """The replies that a model cannot tell from an earlier one."""
+        images = self.image_keys or [b""] * len(self.replies)
+        seen = [(reply.tobytes(), key) for reply, key in zip(self.replies, images, strict=True)]
+        return [index for index, reply in enumerate(seen) if reply in seen[:index]]
+
+    @property
     def sides_equal(self) -> bool:
-        first, *others = self.replies
-        return bool(others) and all(np.array_equal(first, other) for other in others) and len(set(self.image_keys)) < 2
+        return 0 < len(self.repeated) == len(self.replies) - 1
+
+    @property
+    def unscored(self) -> list[int]:
+        """The replies that have no scored token."""
+        sides = enumerate(zip(self.replies, self.masks, strict=True))
+        return [index for index, (reply, mask) in sides if not (len(reply) if mask is None else mask.any())]
 
     @property
     def all_scored(self) -> bool:
-        """Whether each reply has a token that is scored."""
-        sides = zip(self.replies, self.masks, strict=True)
-        return all(len(reply) if scored is None else scored.any() for reply, scored in sides)
+        return not self.unscored
 
     @property
     def image_keys(self) -> list[bytes]:
         """What each reply sees. Empty for an example with no image."""
         return ["".join(image.file.key for image in side).encode() for side in self.images]
+
+    def samples(self, reply: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each of a reply's sequences, and the positions that are scored. Nothing predicts position 0.
+
+        >>> rewinds = np.array([0, 0, 1, 0])
+        >>> example = TokenExample(np.array([5]), (np.array([6, 7, 8, 9]),), None, rewinds=(rewinds,))
+        >>> example.samples(0)
+        [(array([5, 6, 7]), array([1, 2])), (array([5, 6, 8, 9]), array([2, 3]))]
+        """
+        tokens = self.replies[reply]
+        mask = self.masks[reply]
+        rewinds = self.rewinds[reply]
+        starts = [] if rewinds is None else (np.flatnonzero(rewinds[1:]) + 1).tolist()
+        ids = self.prompt
+        found = []
+        for start, end in pairwise([0, *starts, len(tokens)]):
+            kept = len(ids) if rewinds is None else max(len(ids) - int(rewinds[start]), 0)
+            ids = np.concatenate([ids[:kept], tokens[start:end]]).astype(np.int64, copy=False)
+            scored = kept + (np.arange(end - start) if mask is None else np.flatnonzero(mask[start:end]))
+            found.append((ids, scored[scored > 0]))
+        return found
+
+    def turn_ends(self, reply: int) -> np.ndarray:
+        """Where in a reply each run of scored tokens ends."""
+        mask = self.masks[reply]
+        if mask is None:
+            return np.array([len(self.replies[reply])])
+        return np.flatnonzero(mask & ~np.append(mask[1:], False)) + 1
+
+    def cut(self, room: int | None, intact: int | None = None) -> "TokenExample":
+        """Each reply, as far as its sequences have at most `room` tokens after the prompt.
+
+        If the prompt has changed, a reply may take back only its last tokens, which are `intact`.
+        """
+        intact = len(self.prompt) if intact is None else intact
+        ends = []
+        for index, (reply, rewinds) in enumerate(zip(self.replies, self.rewinds, strict=True)):
+            depths = np.arange(1, len(reply) + 1) if rewinds is None else np.cumsum(1 - rewinds)
+            beyond = np.flatnonzero((depths > (len(reply) if room is None else room)) | (depths <= -intact))
+            end = int(beyond[0]) if len(beyond) else len(reply)
+            mask = self.masks[index]
+            if len(beyond) and mask is not None and (rewinds is not None or self.kind is DataKind.SUPERVISED):
+                end = int(np.flatnonzero(mask[:end]).max(initial=-1)) + 1  # what follows may be half of an image
+            ends.append(end)
+
+        def kept(arrays: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(None if array is None else array[:end] for array, end in zip(arrays, ends, strict=True))
+
+        rewinds_kept = tuple(map(_if_any, kept(self.rewinds)))
+        return replace(self, replies=kept(self.replies), masks=kept(self.masks), rewinds=rewinds_kept)
 
     def identity(self) -> Identity:
         prompt, *replies = (part.tobytes() for part in (self.prompt, *self.replies))
@@ -125,27 +208,106 @@ def has_ids(row: Mapping[str, Any], side: str = "chosen") -> bool:
 
 def kind_of_ids(row: Mapping[str, Any]) -> DataKind | None:
     """The kind of a row that is already tokenized, or None if it holds no ids of a reply."""
-    return DataKind.PAIRS if has_ids(row) else DataKind.UNPAIRED if has_ids(row, "completion") else None
+    if has_ids(row, "reply") and has_ids(row, "prompt"):
+        return DataKind.GROUPS
+    if has_ids(row):
+        return DataKind.PAIRS
+    if has_ids(row, "completion"):
+        return DataKind.UNPAIRED
+    return DataKind.SUPERVISED if has_ids(row, "response") and has_ids(row, "prompt") else None
 
 
 def from_token_row(row: Mapping[str, Any], origin: Origin, kind: DataKind, sides: Sequence[str] = ()) -> TokenExample:
     """Read ids, and strip padding by its mask. `sides` names the replies, if they are not the kind's own."""
+    if kind is DataKind.SUPERVISED and not has_ids(row, "response"):
+        return _from_sequence(row, origin)
     sides = sides or SIDES[kind]
     prompt = _side(row, "prompt", origin)
     replies = [_required(_side(row, side, origin), f"{side}_ids", row, origin) for side in sides]
-    label = None
-    if kind is DataKind.UNPAIRED:
+    if kind is not DataKind.PAIRS:
         prompt = _required(prompt, "prompt_ids", row, origin)
-        label = _required(_label(row.get("label"), origin), "label", row, origin)
     elif prompt is None:  # then it is what both sequences start with
         shared = min(shared_length(*replies), max(min(map(len, replies)) - 1, 0))
         prompt = replies[0][:shared]
         replies = [reply[shared:] for reply in replies]
     elif row.get("chosen_labels") is not None and all(shared_length(prompt, side) == len(prompt) for side in replies):
         replies = [reply[len(prompt) :] for reply in replies]  # early TRL repeated the prompt in each side
-    masks = tuple(_mask(row, f"{side}_scored", len(ids), origin) for side, ids in zip(sides, replies, strict=True))
-    numbers = numbers_of(row, NUMBER_COLUMNS if label is None else (), origin)
-    return TokenExample(prompt, tuple(replies), origin, label, numbers, masks, images_of(row, len(replies)))
+    named = list(zip(sides, map(len, replies), strict=True))
+    masks = tuple(_mask(row, f"{side}_scored", length, origin) for side, length in named)
+    rewinds = tuple(_rewinds(row, f"{side}_rewinds", length, origin) for side, length in named)
+    example = TokenExample(prompt, tuple(replies), origin, masks=masks, rewinds=rewinds)
+    if kind is DataKind.PAIRS:
+        asked = numbers_of(row, list(ASKED_COLUMNS.values()), origin)
+        example.numbers = numbers_of(row, NUMBER_COLUMNS, origin)
+        example.numbers |= {name: asked[column] for name, column in ASKED_COLUMNS.items() if column in asked}
+    elif kind is DataKind.UNPAIRED:
+        example.label = _required(_label(row.get("label"), origin), "label", row, origin)
+    elif kind is DataKind.GROUPS:
+        example = _as_group(example, row)
+    example.images = images_of(row, len(example.replies))
+    return example
+
+
+def _as_group(joined: TokenExample, row: Mapping[str, Any]) -> TokenExample:
+    """Divide the one reply of `joined`, which holds all of the group's end to end."""
+    origin = joined.origin
+    lengths = _integers(_required(row.get("reply_lengths"), "reply_lengths", row, origin), "reply_lengths", origin)
+    if lengths.sum() != len(joined.replies[0]) or (lengths < 1).any():
+        raise PrefPadError(f'{origin}: "reply_lengths" must hold the number of "reply_ids" that each reply has.')
+    listed = _required(row.get("comparisons"), "comparisons", row, origin)
+    try:
+        comparisons = tuple(Comparison(**each) for each in listed)
+    except TypeError:
+        comparisons = ()
+    if not comparisons or any(index not in range(len(lengths)) for each in comparisons for index in each[:2]):
+        raise PrefPadError(
+            f'{origin}: "comparisons" must list at least one object, whose "better" and "worse" are among the '
+            f"{len(lengths)} replies, counted from 0."
+        )
+
+    def divided(array: np.ndarray | None) -> tuple[np.ndarray, ...]:
+        return () if array is None else tuple(np.split(array, lengths.cumsum()[:-1]))
+
+    replies = divided(joined.replies[0])
+    rewinds = tuple(map(_if_any, divided(joined.rewinds[0])))
+    return replace(joined, replies=replies, masks=divided(joined.masks[0]), rewinds=rewinds, comparisons=comparisons)
+
+
+def _from_sequence(row: Mapping[str, Any], origin: Origin) -> TokenExample:
+    """A row as TRL's `SFTTrainer` takes it. With no prompt, a long one loses its end, as it does there."""
+    ids = _integers(_required(row.get("input_ids"), "input_ids", row, origin), "input_ids", origin)
+    scored = np.ones(len(ids), dtype=bool)
+    if row.get("labels") is not None:
+        labels = _integers(row["labels"], "labels", origin)
+        if labels.shape != ids.shape or ((labels != ids) & (labels != UNSCORED)).any():
+            raise PrefPadError(
+                f'{origin}: "labels" must hold each of the "input_ids", or {UNSCORED}. Do not shift them.'
+            )
+        scored = labels != UNSCORED
+    else:
+        for key in ("completion_mask", "assistant_masks"):
+            if (mask := _mask(row, key, len(ids), origin)) is not None:
+                scored &= mask
+    if row.get("seq_lengths") is not None:
+        raise PrefPadError(f'{origin}: "seq_lengths" shows that the row is packed. Give each sequence its own row.')
+    if (real := _mask(row, "attention_mask", len(ids), origin)) is not None:
+        ids = ids[real]
+        scored = scored[real]
+    scored[:1] = False
+    return TokenExample(ids[:0], (ids,), origin, masks=(scored,))
+
+
+def _rewinds(row: Mapping[str, Any], key: str, length: int, origin: Origin) -> np.ndarray | None:
+    if row.get(key) is None:
+        return None
+    rewinds = _integers(row[key], key, origin)
+    if len(rewinds) != length or (rewinds < 0).any():
+        raise PrefPadError(f'{origin}: "{key}" must hold a count for each of the {length} token ids beside it.')
+    return _if_any(rewinds)
+
+
+def _if_any(rewinds: np.ndarray | None) -> np.ndarray | None:
+    return rewinds if rewinds is not None and rewinds.any() else None
 
 
 def _required(value: T | None, key: str, row: Mapping[str, Any], origin: Origin) -> T:

@@ -4,18 +4,30 @@ from dataclasses import replace
 
 import numpy as np
 
+from prefpad.data.records import DataKind
 from prefpad.encode.settings import EncodeSettings, Frame
-from prefpad.encode.tokens import TokenExample
+from prefpad.encode.tokens import TokenExample, shared_length
 from prefpad.errors import PrefPadError
 
 
 def fits(example: TokenExample, settings: EncodeSettings, *, start: bool = True) -> bool:
     """With `start`, an empty prompt counts as one token, because DPO puts a start token in its place."""
-    return settings.max_length is None or example.length + (start and not len(example.prompt)) <= settings.max_length
+    return not overlong_replies(example, settings, start=start)
+
+
+def overlong_replies(example: TokenExample, settings: EncodeSettings, *, start: bool = True) -> list[int]:
+    if settings.max_length is None:
+        return []
+    room = settings.max_length - _start_tokens(example, start)
+    return [reply for reply, length in enumerate(example.lengths) if length > room]
+
+
+def _start_tokens(example: TokenExample, start: bool) -> int:
+    return int(start and not len(example.prompt) and example.kind is not DataKind.SUPERVISED)
 
 
 def overlong_error(example: TokenExample, settings: EncodeSettings) -> PrefPadError:
-    extra = "" if len(example.prompt) else " after its start token"
+    extra = " after its start token" if _start_tokens(example, True) else ""
     return PrefPadError(
         f"{example.origin}: the {example.kind.noun} has {example.length} tokens{extra}, and `max_length` is "
         f'{settings.max_length}. Raise `max_length`, or set `overlong` to "truncate" or "drop".'
@@ -34,7 +46,10 @@ def prompt_room(example: TokenExample, settings: EncodeSettings) -> int:
     assert settings.max_length is not None and settings.max_prompt_length is not None
     if example.images:  # such a prompt is never cut
         return len(example.prompt)
-    return max(settings.max_prompt_length, settings.max_length - max(map(len, example.replies)))
+    needed = max(map(len, example.replies))
+    if settings.splits_turns:  # a conversation loses its last turns, and its prompt yields only to the first
+        needed = max(int(example.turn_ends(reply)[:1].sum()) for reply in range(len(example.replies)))
+    return max(settings.max_prompt_length, settings.max_length - needed)
 
 
 def truncate(
@@ -58,13 +73,22 @@ def truncate(
     if len(prompt) > room:
         tail = max(tail, len(frame.suffix if settings.seq2seq else frame.between))
         prompt = _cut_prompt(prompt, room, settings.prompt_truncation, frame, head, tail)
-    room = max(settings.max_length - max(len(prompt), start), 0)
+    room = max(settings.max_length - len(prompt) - _start_tokens(example, start), 0)
     ending = frame.suffix if frame.encoder else ()
     if room < len(ending):
         raise PrefPadError(f"`max_length` ({settings.max_length}) leaves no room for a reply. Raise it.")
-    replies = tuple(_cut_end(reply, room, ending) for reply in example.replies)
-    masks = tuple(None if mask is None else mask[:room] for mask in example.masks)
-    return replace(example, prompt=prompt, replies=replies, masks=masks)
+    cut = replace(example, prompt=prompt).cut(room, intact=shared_length(prompt[::-1], example.prompt[::-1]))
+    return replace(cut, replies=tuple(_cut_end(reply, room, ending) for reply in example.replies)) if ending else cut
+
+
+def what_was_cut(whole: TokenExample, fitted: TokenExample) -> str:
+    parts = ["prompt"] if len(fitted.prompt) < len(whole.prompt) else []
+    replies = range(len(whole.replies))
+    if any(0 < len(fitted.turn_ends(reply)) < len(whole.turn_ends(reply)) for reply in replies):
+        parts.append("last turns")
+    elif fitted.size - len(fitted.prompt) < whole.size - len(whole.prompt):
+        parts.append("reply")
+    return " and ".join(parts) or "reply"
 
 
 def _cut_prompt(prompt: np.ndarray, room: int, part: str, frame: Frame, head: int, tail: int) -> np.ndarray:

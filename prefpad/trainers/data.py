@@ -22,6 +22,7 @@ from prefpad.atomic import writing_to
 from prefpad.collate.sampler import hold_out
 from prefpad.data import Source, open_source
 from prefpad.data.counts import RowCounts
+from prefpad.data.records import DataKind, Reading
 from prefpad.data.splits import HELD_OUT
 from prefpad.encode.chat.template import PLAIN_FORM, own_template, provide_template
 from prefpad.encode.encoder import Encoder
@@ -152,7 +153,12 @@ class TrainerData:
         if is_prepared(data):
             name, source = str(data), None
             prepared = open_prepared(
-                Path(name), tokenizer, settings, strict=strict, needs_pairs=not self.takes_labels, processor=self.images
+                Path(name),
+                tokenizer,
+                settings,
+                strict=strict,
+                reading=Reading(DataKind.UNPAIRED if self.takes_labels else DataKind.PAIRS),
+                processor=self.images,
             )
         else:
             source = open_source(data, split=None if role == "train" or self.holds_out else HELD_OUT)

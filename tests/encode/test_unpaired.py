@@ -5,6 +5,7 @@ import pytest
 from prefpad import PrefPadError
 from prefpad.data import open_source
 from prefpad.data.counts import RowCounts
+from prefpad.data.records import DataKind, Reading
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.prepared import open_prepared, prepare_cached, prepare_into
 from prefpad.encode.settings import EncodeSettings
@@ -59,7 +60,7 @@ def test_a_folder_does_not_hand_unpaired_data_to_a_method_for_pairs(tmp_path, to
     source = open_source(write_rows(tmp_path / "a.jsonl", unpaired_rows(2)))
     prepare_into(tmp_path / "unpaired", source, tokenizer, SETTINGS)
     with pytest.raises(PrefPadError, match=r"unpaired is unpaired.*PrefPadKTOTrainer"):
-        open_prepared(tmp_path / "unpaired", tokenizer, SETTINGS, needs_pairs=True)
+        open_prepared(tmp_path / "unpaired", tokenizer, SETTINGS, reading=Reading(DataKind.PAIRS))
 
 
 def test_a_cache_does_not_hand_unpaired_data_to_a_method_for_pairs(tmp_path, tokenizer):

@@ -11,7 +11,7 @@ import numpy as np
 
 from prefpad.data.boundary import common_length
 from prefpad.data.records import Message
-from prefpad.encode.chat.forms import Chat
+from prefpad.encode.chat.forms import Chat, assistant_turns
 from prefpad.encode.chat.template import Template, TemplateRefusedError, switches
 from prefpad.encode.chat.trace import TextPiece, Traced, marked, pieces_of
 
@@ -77,6 +77,16 @@ class Checker:
             written.lost.append(GENERATION_PROMPT)
         return written
 
+    def closes(self, chat: Chat, side: str) -> bool:
+        """Whether `side` opens with the text of a chat that has one reply, but for an EOS that ends the document."""
+        chat = self.template.form(chat).moved(chat)
+        text = self.template.write(chat.prompt + chat.replies[0], chat, closed=True)
+        if side.startswith(text):
+            return True
+        text = text.removesuffix(self.template.tokenizer.eos_token or "")
+        ends_a_turn = any(marker.end() == len(text.rstrip()) for marker in self.turn_markers.finditer(text))
+        return ends_a_turn and side.startswith(text)
+
     def _traced(self, chat: Chat, as_given: Written) -> Written | None:
         """None if the marks changed what the template does, so that they say nothing about the true text."""
         context: list[TextPiece] = []
@@ -114,15 +124,11 @@ class Checker:
         if not others and _is_one_voice(talk[first:]):
             return None
         scored = np.zeros(len(side.text), dtype=bool)
-        turn = first
         edges = _Edges(self.template, self.turn_markers, side, talk, pieces, chat)
-        for speaks, run in groupby(message["role"] == "assistant" for message in talk[first:]):
-            start = turn
-            turn += len(list(run))
-            if speaks:
-                opening = edges.after(start, closed=False)
-                closing = edges.after(turn, closed=True) if turn < len(talk) else None
-                scored[opening:closing] = True
+        for start, end in assistant_turns(talk[first:]):
+            opening = edges.after(first + start, closed=False)
+            closing = edges.after(first + end, closed=True) if first + end < len(talk) else None
+            scored[opening:closing] = True
         # Some templates move a piece out of its turn, such as the words beside a call to after its result.
         for piece, (start, end) in spans:
             if _is_answer(piece, first) and piece.kind != "call":
@@ -148,8 +154,7 @@ class _Edges:
     chat: Chat
 
     def __post_init__(self) -> None:
-        speaks = [False, *(message["role"] == "assistant" for message in self.talk)]
-        self.answers = [turn for turn in range(len(self.talk)) if speaks[turn + 1] and not speaks[turn]]
+        self.answers = [start for start, _ in assistant_turns(self.talk)]
         self.confirmed: set[str] = set()  # endings that came out the same with the middle and without
 
     def after(self, turns: int, *, closed: bool) -> int:

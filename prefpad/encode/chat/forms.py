@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from prefpad.data.parts import END_THINK, REASONING, THINK, Schema, ToolCall, split_reasoning, tool_calls
@@ -131,6 +132,17 @@ def message_text(message: Message) -> str:
     return f"{words} {_as_text(calls)}".lstrip() if calls else words
 
 
+def assistant_turns(messages: list[Message]) -> list[tuple[int, int]]:
+    """Where each run of the assistant's messages starts and ends.
+
+    >>> assistant_turns([{"role": role} for role in ("assistant", "tool", "assistant", "assistant", "user")])
+    [(0, 1), (2, 4)]
+    """
+    speaks = [False, *(message["role"] == "assistant" for message in messages), False]
+    edges = [index for index, (before, after) in enumerate(pairwise(speaks)) if before != after]
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
 def with_strings(change: Callable[[str], str], value: Any) -> Any:
     """The value with each of its strings changed, at any depth."""
     if isinstance(value, dict):
@@ -214,3 +226,11 @@ def with_inline_reasoning(message: Message) -> Message:
         return message
     rest = {key: value for key, value in message.items() if key != REASONING}
     return {**rest, "content": f"{THINK}\n{message[REASONING].strip()}\n{END_THINK}\n\n{message['content']}"}
+
+
+def without_reasoning(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    rest = {key: value for key, value in message.items() if key != REASONING}
+    reasoning, answer = split_reasoning(message["content"])
+    return rest if reasoning is None else {**rest, "content": answer}

@@ -17,11 +17,11 @@ import numpy as np
 from prefpad.data.parts import END_THINK, THINK
 from prefpad.data.records import Message, Text, TextExample
 from prefpad.encode.chat.check import CALLS, GENERATION_PROMPT, REASONING, RESULTS, SYSTEM, TOOLS, Checker, Written
-from prefpad.encode.chat.forms import Chat, message_text, with_inline_reasoning
+from prefpad.encode.chat.forms import Chat, assistant_turns, message_text, with_inline_reasoning, without_reasoning
 from prefpad.encode.chat.markers import Markers
 from prefpad.encode.chat.template import Switches, Template, TemplateRefusedError, switches
 from prefpad.encode.render import Renderer
-from prefpad.encode.settings import EARLIER_REVISION
+from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 
 TYPED_MARKER = "with a turn marker or EOS inside a message, which stays text"
 REWRITTEN = "with the prompt as the model reads it before it answers, though the chat template rewrites it afterwards"
@@ -49,20 +49,24 @@ class Draft:
     escaped: bool = False
     dropped_content: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    rewrites_history: bool = False  # whether a turn reads otherwise here than when it is served, if that was asked
 
 
 class ChatWriter:
-    def __init__(self, renderer: Renderer, revision: int, source: str | None = None) -> None:
+    def __init__(self, renderer: Renderer, settings: EncodeSettings, source: str | None = None) -> None:
         """`source` is a template to use in place of the tokenizer's."""
-        self._mends = revision != EARLIER_REVISION
+        self._mends = settings.revision != EARLIER_REVISION
         tokenizer = renderer.tokenizer
         self._template = Template(tokenizer, (source or tokenizer.chat_template) if renderer.templated else None)
         self._markers = Markers(self._template)
         self._checker = Checker(self._template, self._markers.pattern)
-        self._adviser = Adviser(self._checker)
+        self._adviser = Adviser(self._checker, forgets=settings.splits_turns)
 
-    def write(self, example: TextExample, *, apart: bool = False) -> Draft:
-        """Each side is the prompt and a reply. For an encoder-decoder, which reads them `apart`, it is only a reply."""
+    def write(self, example: TextExample, *, apart: bool = False, by_turn: bool = False) -> Draft:
+        """Each side is the prompt and a reply. For an encoder-decoder, which reads them `apart`, it is only a reply.
+
+        With `by_turn`, each turn is compared with what the template makes of it when it is the last.
+        """
         replies = tuple(map(as_messages, example.replies))
         chat = Chat(as_messages(example.prompt), replies, example.tools, example.chat_template_kwargs or {})
         if self._mends:
@@ -75,9 +79,13 @@ class ChatWriter:
             sides = ["\n\n".join(map(message_text, reply)) for reply in chat.replies]
             return Draft(self._checker.prompt(chat), sides, escaped=chat.escaped, notes=notes)
         written = self._checker.write(chat)
+        checker = self._checker
+        used = chat
         if self._mends and set(written.lost) - {GENERATION_PROMPT} and (cured := self._adviser.cure(chat, written)):
-            written, note = cured
-            notes.append(note)
+            written, cure = cured
+            checker = cure.checker
+            used = cure.chat
+            notes.append(cure.note)
         reasons = {loss: f"without {self._adviser.explain(loss, chat, written.lost)}" for loss in written.lost}
         if written.emptied:
             raise TemplateRefusedError(f"a reply would be empty {reasons[written.emptied]}")
@@ -87,7 +95,19 @@ class ChatWriter:
             notes.append(reasons.pop(GENERATION_PROMPT))
         if reasons and self._mends:
             raise TemplateRefusedError(f"would be trained {'; and '.join(reasons.values())}")
-        return Draft(written.prompt, written.sides, written.scored, chat.escaped, list(reasons.values()), notes)
+        draft = Draft(written.prompt, written.sides, written.scored, chat.escaped, list(reasons.values()), notes)
+        draft.rewrites_history = by_turn and not self._keeps_history(chat, used, checker, written.sides)
+        return draft
+
+    def _keeps_history(self, chat: Chat, cured: Chat, checker: Checker, sides: list[str]) -> bool:
+        """Whether each turn stands in its side after the prompt that is served for it, and as `checker` ends it."""
+        for reply, side in zip(cured.replies, sides, strict=True):
+            for start, end in assistant_turns(reply):
+                turn = replace(cured, prompt=cured.prompt + reply[:start], replies=(reply[start:end],))
+                served = self._checker.prompt(replace(turn, options=chat.options))
+                if not side.startswith(served) or not checker.closes(turn, side):
+                    return False
+        return True
 
 
 def as_messages(text: Text) -> list[Message]:
@@ -103,24 +123,30 @@ class _Candidate(NamedTuple):
 
 
 class Adviser:
-    def __init__(self, checker: Checker) -> None:
+    def __init__(self, checker: Checker, *, forgets: bool) -> None:
+        """If it `forgets`, a cure may also take out the prompt's reasoning, which the served prompt lacks."""
+        self._forgets = forgets
         self.checker = checker
         source = checker.template.source
         self._text = (source.get("default", "") if isinstance(source, dict) else source or "").strip()
         self._cures: dict[tuple[str, Switches, frozenset[str]], str] = {}
 
-    def cure(self, chat: Chat, written: Written) -> tuple[Written, str] | None:
+    def cure(self, chat: Chat, written: Written) -> tuple[Written, _Candidate] | None:
         """The pair written so that it loses nothing, and how. Its prompt must stay the one that is served."""
         if REASONING in written.lost and written.prompt.rstrip().endswith(END_THINK):
             return None  # that prompt turns thinking off
         for candidate in self._candidates(written.lost, chat):
             with suppress(TemplateRefusedError):
+                if self._forgets and candidate.checker.prompt(candidate.chat) != written.prompt:
+                    prompt = list(map(without_reasoning, chat.prompt))
+                    candidate = candidate._replace(chat=replace(candidate.chat, prompt=prompt))
                 if candidate.checker.prompt(candidate.chat) != written.prompt:
                     continue
                 cured = candidate.checker.write(candidate.chat)
                 if set(cured.lost) <= set(written.lost) & {GENERATION_PROMPT}:
                     lost = " and ".join(loss for loss in written.lost if loss != GENERATION_PROMPT)
-                    return cured, f"{candidate.note}, to keep {lost}, which {self._name()} would leave out"
+                    note = f"{candidate.note}, to keep {lost}, which {self._name()} would leave out"
+                    return cured, candidate._replace(note=note)
         return None
 
     def explain(self, loss: str, chat: Chat, lost: list[str]) -> str:
