@@ -116,7 +116,7 @@ class EncodeOptions:
         "truncate"
     )
     chat_template: Annotated[
-        str | None, _encoding("Jinja text, or a file of it, in place of the tokenizer's template.")
+        str | None, _encoding("Another chat template: Jinja text, a file, a model, or the name of one of TRL's.")
     ] = None
     system_prompt: Annotated[str | None, _encoding("A system message for pairs that have none.")] = None
     as_chat: Annotated[

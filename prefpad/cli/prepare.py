@@ -9,11 +9,7 @@ import typer
 
 from prefpad import notices
 from prefpad.cli.flags import Flags, with_groups
-from prefpad.cli.options import (
-    EncodeOptions,
-    SourceArgument,
-    SourceOptions,
-)
+from prefpad.cli.options import EncodeOptions, LossOptions, SourceArgument, SourceOptions
 from prefpad.errors import PrefPadError
 
 
@@ -21,16 +17,17 @@ from prefpad.errors import PrefPadError
 def prepare(
     source: SourceArgument,
     reading: SourceOptions,
+    loss: LossOptions,
     encoding: Annotated[EncodeOptions, Flags(without=("framing",))],
     model: Annotated[str, typer.Option("--model", help="A Hub name or a folder. Its weights are not loaded.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what was prepared there before.")] = False,
 ) -> None:
-    """Tokenize preference data into a folder, with fingerprints of the tokenizer, the source and the settings."""
+    """Tokenize training data into a folder, with fingerprints of the tokenizer, the source and the settings."""
     from prefpad.encode.prepared import prepare_into
     from prefpad.guard import check_folder
 
-    opened = reading.open_unprepared(source)
+    opened = reading.open_unprepared(source).read_as(loss.reading(encoding.task))
     check_folder(output.expanduser(), models=[model])
     path = os.path.expanduser(source)
     if os.path.isdir(path) and output.expanduser().resolve().is_relative_to(Path(path).resolve()):

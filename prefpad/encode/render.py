@@ -1,9 +1,7 @@
 """Text as the tokenizer should see it, with one BOS and one EOS, and its ids."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +10,6 @@ from prefpad.encode.chat.markers import escaped_ids
 from prefpad.encode.chat.template import TemplateRefusedError, own_template
 from prefpad.encode.settings import Frame, is_unicode
 from prefpad.encode.tokens import shared_length
-from prefpad.errors import PrefPadError
 
 _NEIGHBOURS = 3
 
@@ -114,25 +111,3 @@ class Renderer:
             mask[at:end] = characters[edges[index - 1]]
             at = end
         return mask
-
-
-def use_chat_template(tokenizer: Tokenizer, template: str | None) -> None:
-    """Set the tokenizer's template from Jinja text or a file of it, so that it is also saved with the model."""
-    if template is None:
-        return
-    template = os.fspath(template)
-    if not _is_jinja(template):
-        try:
-            name = template
-            template = Path(template).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise PrefPadError(
-                f"`chat_template` is neither Jinja text nor a UTF-8 file that can be read: {str(error)[:200]}."
-            ) from None
-        if not _is_jinja(template):
-            raise PrefPadError(f"{name} holds no Jinja. Give `chat_template` a file such as chat_template.jinja.")
-    tokenizer.chat_template = template
-
-
-def _is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text

@@ -2,21 +2,29 @@
 
 Every back end starts from one gather that lays each segment's keys side by side. `varlen` is then a single CUDA call.
 The portable ones loop over the segments, with SDPA or with plain matrix products. None builds a mask over the row.
+
+Many turns would gather their history many times. Past a budget of keys, the segments are worked through in parts, and
+the backward pass gathers each part again.
 """
 
+import copy
 from collections.abc import Hashable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from prefpad.collate.pad import round_up
 from prefpad.core.tree import Tree
 from prefpad.engine.flash import WIDEST_HEAD, Segments, Varlen
 from prefpad.engine.passes import gather_rows, upload
 
+KEYS_PER_TOKEN = 4
+_PART_KEYS_PER_TOKEN = 2  # in one part, which is gathered in fp32
 _BLOCK = 512  # queries in one masked call, which bounds the mask and lets a window skip old keys
 _CPU_BLOCK = 128  # the same for matrix products on a CPU, whose scores should stay in cache
 _PRODUCT_KEYS = 2048  # products keep their weights for the backward pass, so longer paths go to SDPA
@@ -107,7 +115,8 @@ class TreeAttention:
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        output = self._causal(query, key, value, sinks, scale, window, softcap, dropout)
+        causal = self._in_parts if len(self.key_slots) > KEYS_PER_TOKEN * len(query) else self._causal
+        output = causal(query, key, value, sinks, scale, window, softcap, dropout)
         if runs is None or (runs.only_sliding and window is None):
             return output
         paths = [path.to(query.device) for path in runs.paths]
@@ -117,6 +126,44 @@ class TreeAttention:
             for slots, path in zip(own, paths, strict=True)
         ]
         return output.index_copy(0, torch.cat(own), torch.cat(found).to(output.dtype))
+
+    def _in_parts(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+        dropout: float,
+    ) -> Tensor:
+        """No part keeps its keys, weights or masks for the backward pass."""
+
+        def attend(segments: range, *tensors: Any) -> Tensor:
+            return self._part(segments)._causal(*tensors, scale, window, softcap, dropout)
+
+        if key.requires_grad or value.requires_grad:  # so that the parts' gradients are summed in fp32
+            key, value = (tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in (key, value))
+        parts = _runs_within(self.key_lengths, _PART_KEYS_PER_TOKEN * len(query))
+        queries = query.split([sum(self.query_lengths[part.start : part.stop]) for part in parts])
+        options = {"use_reentrant": False, "preserve_rng_state": bool(dropout)}
+        return torch.cat(
+            [
+                checkpoint(attend, part, own, key, value, sinks, **options)
+                for part, own in zip(parts, queries, strict=True)
+            ]
+        )
+
+    def _part(self, segments: range) -> "TreeAttention":
+        """The attention of these segments' queries alone, over the keys of the whole row."""
+        part = copy.copy(self)
+        part.query_lengths = self.query_lengths[segments.start : segments.stop]
+        part.key_lengths = self.key_lengths[segments.start : segments.stop]
+        part.key_slots = self.key_slots.narrow(0, sum(self.key_lengths[: segments.start]), sum(part.key_lengths))
+        part._starts = [starts[segments.start : segments.stop + 1] - starts[segments.start] for starts in self._starts]
+        part._masks = {}
+        return part
 
     def _causal(
         self,
@@ -130,7 +177,7 @@ class TreeAttention:
         dropout: float,
     ) -> Tensor:
         form, kernels, longest = Form.of(query, value, sinks, window, softcap), self.kernels, max(self.key_lengths)
-        key, value = (gather_rows(tensor, self.key_slots) for tensor in (key, value))
+        key, value = (gather_rows(tensor, self.key_slots).to(query.dtype) for tensor in (key, value))
         window = None if window is None or window >= longest else window
         if kernels.varlen is not None and kernels.takes_varlen(form) and not dropout:
             starts_q, starts_k = (starts.to(query.device) for starts in self._starts)
@@ -232,6 +279,22 @@ class TreeAttention:
             mask = torch.zeros_like(seen, dtype=like.dtype).masked_fill(~seen, float("-inf"))
             self._masks[key] = mask.repeat_interleave(repeat, dim=0)
         return self._masks[key]
+
+
+def _runs_within(lengths: list[int], budget: int) -> list[range]:
+    """Runs of neighbours whose lengths add up to at most the budget, which none exceeds alone.
+
+    >>> _runs_within([3, 4, 5, 1], budget=7)
+    [range(0, 2), range(2, 4)]
+    """
+    starts = [0]
+    total = 0
+    for index, length in enumerate(lengths):
+        total += length
+        if total > budget:
+            starts.append(index)
+            total = length
+    return [range(start, end) for start, end in pairwise([*starts, len(lengths)])]
 
 
 def _unmasked(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, drop: float) -> Tensor:

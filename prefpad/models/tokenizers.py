@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import copy
 import json
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +16,7 @@ import transformers
 
 from prefpad import compat
 from prefpad.encode.backend import text_ids
-from prefpad.encode.chat.template import Template
-from prefpad.encode.render import use_chat_template
+from prefpad.encode.chat.template import Template, end_replies_with, template_files
 from prefpad.errors import PrefPadError
 from prefpad.models.loading import adapter_config, find_file, load_config, loading
 from prefpad.notices import say, warn
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
@@ -108,11 +111,95 @@ def tokenizer_and_processor(
     if processor is None and processor_settings(settings):
         warn(f"`processor_kwargs` is ignored, because {name} has no image processor.")
     tokenizer = load_tokenizer(name, adapter, **options) if processor is None else processor.tokenizer
-    use_chat_template(tokenizer, chat_template)
+    use_chat_template(tokenizer, chat_template, name, **options)
     if processor is not None:
         tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
         processor.chat_template = tokenizer.chat_template if chat_template else processor.chat_template
     return tokenizer, processor
+
+
+def use_chat_template(
+    tokenizer: PreTrainedTokenizerBase, template: str | None, model: str = "", **options: Any
+) -> None:
+    """Set the tokenizer's template, so that it is also saved with the model. `options` are for loading `model`.
+
+    Jinja text, or a file of it, is used as it is. A template that is borrowed by name is made to suit the model.
+    """
+    if template is None:
+        return
+    template = os.fspath(template)
+    path = os.path.expanduser(template)
+    shipped = {file.stem: file for file in template_files()}
+    if _is_jinja(template):
+        tokenizer.chat_template = template
+    elif os.path.isfile(path):
+        tokenizer.chat_template = _template_in(Path(path))
+    elif os.path.isdir(path) or (_HUB_NAME.fullmatch(template) and not template.endswith((".jinja", ".j2"))):
+        tokenizer.chat_template = _template_of(path, trust_remote_code=options.get("trust_remote_code", False))
+        _end_where_the_model_stops(tokenizer, template, model, options.get("revision"))
+    elif (name := template.removesuffix(".jinja")) in shipped:
+        tokenizer.chat_template = _template_in(shipped[name])
+        _end_where_the_model_stops(tokenizer, template, model, options.get("revision"))
+    else:
+        close = ", ".join(get_close_matches(name.lower(), shipped) or ["qwen3", "llama3_1"])
+        raise PrefPadError(
+            f"`chat_template` is {template!r:.80}, which is neither Jinja text nor a UTF-8 file, a model's folder or "
+            f"Hub name, or the name of a template that comes with TRL, such as {close}."
+        )
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _template_in(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise PrefPadError(
+            f"`chat_template` is neither Jinja text nor a UTF-8 file that can be read: {str(error)[:200]}."
+        ) from None
+    if not _is_jinja(text):
+        raise PrefPadError(f"{path} holds no Jinja. Give `chat_template` a file such as chat_template.jinja.")
+    return text
+
+
+def _template_of(name: str, **options: Any) -> str | dict[str, str]:
+    """A processor's comes first, since the tokenizer's may know no images."""
+    of_processor = find_file(name, "chat_template.json", None)
+    found = of_processor and json.loads(of_processor.read_bytes()).get("chat_template")
+    if not (found := found or load_tokenizer(name, **options).chat_template):
+        raise PrefPadError(
+            f"{name} has no chat template. Give `chat_template` a model that chats, such as its Instruct."
+        )
+    return found
+
+
+def _end_where_the_model_stops(tokenizer: PreTrainedTokenizerBase, name: str, model: str, revision: str | None) -> None:
+    """A base model may lack the template's end token, or have a row for it that was never trained.
+
+    An adapter changes neither, and transformers loads one with the stop tokens of its base model.
+    """
+    stops = [token for token in _stop_ids(model, revision) if token in tokenizer.added_tokens_decoder]
+    stops = stops or [tokenizer.eos_token_id]
+    if stops == [None]:  # an encoder's tokenizer
+        return
+    (ending,) = text_ids(tokenizer, [Template(tokenizer, tokenizer.chat_template).reply_ending()])
+    if set(stops).isdisjoint(ending.tolist()):
+        token = tokenizer.convert_ids_to_tokens(tokenizer.eos_token_id if tokenizer.eos_token_id in stops else stops[0])
+        end_replies_with(tokenizer, token)
+        say(f"The chat template of {name} is changed to end each reply with {token}, at which this model stops.")
+
+
+def _stop_ids(model: str, revision: str | None) -> list[int]:
+    """The ids at which `generate` stops for a saved model, or for an adapter's base model."""
+    if model and (adapter := adapter_config(model, revision)):
+        return _stop_ids(adapter.base_model_name_or_path, adapter.revision)
+    for file in ("generation_config.json", "config.json") if model else ():
+        if path := find_file(model, file, revision):
+            ids = json.loads(path.read_bytes()).get("eos_token_id")
+            return [ids] if isinstance(ids, int) else ids or []
+    return []
 
 
 def separate_pad_from_eos(tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:

@@ -47,7 +47,9 @@ class Options:
     self_check: bool = setting(True, "Stop if even a padded batch scores differently from its sequences alone.")
     max_prompt_length: int | None = setting(None, "The least that a long prompt keeps; half of max_length if unset.")
     overlong: str = setting("truncate", "What to do with a pair over max_length: truncate, drop or error.")
-    chat_template: str | None = setting(None, "Jinja text, or a file of it, in place of the tokenizer's template.")
+    chat_template: str | None = setting(
+        None, "Another chat template: Jinja text, a file, a model, or the name of one of TRL's."
+    )
     system_prompt: str | None = setting(None, "A system message for pairs that have none.")
     as_chat: bool | None = setting(
         None, "Turn plain pairs into user and assistant messages. If unset, unless the replies continue the prompts."

@@ -20,7 +20,6 @@ from transformers import (
 from prefpad import compat, ranks
 from prefpad.collate.collator import PrefPadCollator
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.render import use_chat_template
 from prefpad.encode.saved import REFERENCE
 from prefpad.engine.tower import both_ways
 from prefpad.errors import PrefPadError
@@ -31,7 +30,7 @@ from prefpad.models.loading import (
     load_model,
 )
 from prefpad.models.sharding import FsdpSettings, check_shardable, fix_fsdp_settings, shardable_quantization
-from prefpad.models.tokenizers import load_processor, load_tokenizer
+from prefpad.models.tokenizers import load_processor, load_tokenizer, use_chat_template
 from prefpad.models.vocab import pad_vocabulary
 from prefpad.models.weights import base_model, is_partitioned
 from prefpad.notices import say, warn
@@ -55,7 +54,8 @@ def resolve(
     given.update(model=model, processing_class=processor)
     tokenizer = getattr(processor, "tokenizer", processor)
     tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
-    use_chat_template(tokenizer, options.chat_template)
+    loading = {"revision": (args.model_init_kwargs or {}).get("revision"), "trust_remote_code": args.trust_remote_code}
+    use_chat_template(tokenizer, options.chat_template, model.config.name_or_path, **loading)
     if options.chat_template is not None:
         processor.chat_template = tokenizer.chat_template
     models = [found for found in (model, given.get("ref_model")) if found is not None]

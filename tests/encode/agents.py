@@ -39,8 +39,8 @@ def row(prompt, chosen, rejected, tools=False, **more):
 
 
 def encode_rows(rows, encoder, *, strict=False):
-    """The pairs that are kept, and the counts."""
-    encoder = encoder if isinstance(encoder, Encoder) else Encoder(encoder, EncodeSettings(max_length=None))
+    """The pairs that are kept, and the counts. A tokenizer stands for an encoder that renders each reply once."""
+    encoder = encoder if isinstance(encoder, Encoder) else Encoder(encoder, EncodeSettings(None, by_turn=False))
     counts = RowCounts(strict=strict)
     numbered = (Row(values, Origin("f", line)) for line, values in enumerate(rows, 1))
     return [each.fitted for each in encoder.encode(examples_from_rows(numbered, counts), counts)], counts

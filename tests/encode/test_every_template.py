@@ -106,7 +106,7 @@ def assert_is_not_held(case, values, reason, earlier):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_replys_pieces_are_scored_or_skipped_and_no_others_are_scored(name):
     tokenizer = tokenizer_for(name)
-    encoder = Encoder(tokenizer, EncodeSettings(max_length=None))
+    encoder = Encoder(tokenizer, EncodeSettings(max_length=None, by_turn=False))
     earlier = Encoder(tokenizer, EncodeSettings(max_length=None, revision=EARLIER_REVISION))
     for case, values in (CHATS | AGENTS).items():
         pairs, counts = encode_rows([values], encoder)

@@ -33,7 +33,9 @@ def served(values, tokenizer):
 
 def written(values, tokenizer, settings=None):
     """The prompt, and what is scored of the chosen reply."""
-    (pair,), _ = encode_rows([values], Encoder(tokenizer, settings or EncodeSettings()), strict=not settings)
+    (pair,), _ = encode_rows(
+        [values], Encoder(tokenizer, settings or EncodeSettings(by_turn=False)), strict=not settings
+    )
     return tokenizer.decode(pair.prompt.tolist()), scored(pair, "chosen", tokenizer)
 
 

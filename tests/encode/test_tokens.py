@@ -3,8 +3,8 @@
 import pytest
 
 from prefpad import PrefPadError
-from prefpad.encode.render import use_chat_template
 from prefpad.encode.settings import EncodeSettings
+from prefpad.models.tokenizers import use_chat_template
 from tests.encode import samples
 from tests.encode.samples import (
     TOOLS,

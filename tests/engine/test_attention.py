@@ -136,3 +136,36 @@ def test_in_bf16_matrix_products_err_little_more_than_sdpa():
         (TreeAttention(tree, CPU, Kernels(products=use))(*inputs, scale=0.3) - exact).norm() for use in (False, True)
     )
     assert products < 2 * sdpa  # each rounds its output; products also round their weights
+
+
+def conversation(turns, question=6, thought=10):
+    """Each turn's thought is left out of the history, so each is a branch whose path holds all the earlier turns."""
+    history = np.arange(turns * question) + 1000
+    return plan_tree([np.r_[history[: (turn + 1) * question], np.full(thought, turn)] for turn in range(turns)])
+
+
+@pytest.mark.parametrize(("window", "softcap", "sinks"), [(None, None, False), (9, None, True), (None, 1.5, False)])
+@pytest.mark.parametrize("back_end", ["sdpa", "products", "varlen"])
+def test_past_the_budget_of_keys_the_parts_give_the_same(mocker, back_end, window, softcap, sinks):
+    tree = conversation(16, question=4, thought=2)
+    random = torch.Generator().manual_seed(0)
+    shapes = [(len(tree.input_ids), heads, 8) for heads in (4, 2, 2)] + [(4,)] * sinks
+    inputs = [torch.randn(shape, generator=random).requires_grad_() for shape in shapes]
+    weights = torch.randn(shapes[0], generator=random)
+    gather = mocker.spy(attention, "gather_rows")
+    kernels = Kernels(flash if back_end == "varlen" else None, back_end == "products")
+    with flash_on_the_cpu():
+        found = TreeAttention(tree, CPU, kernels)(*inputs, scale=0.3, window=window, softcap=softcap)
+        gradients = torch.autograd.grad(found, inputs, weights)
+    assert max(len(call.args[1]) for call in gather.call_args_list) <= 2 * len(tree.input_ids)
+    expected = dense(tree, *inputs, window=window, softcap=softcap)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, weights))
+
+
+def test_the_parts_drop_the_same_weights_when_they_run_again():
+    tree = conversation(16, question=4, thought=2)
+    query, key, value = (torch.randn(len(tree.input_ids), 2, 8).requires_grad_() for _ in range(3))
+    output = TreeAttention(tree, CPU, Kernels(products=True))(query, key, value, dropout=0.5).sum()
+    # The output is linear in the values, so only the right gradient gives it back.
+    torch.testing.assert_close((torch.autograd.grad(output, value)[0] * value).sum(), output, rtol=1e-4, atol=1e-3)

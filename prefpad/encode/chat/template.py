@@ -1,9 +1,12 @@
 """A chat template, and the form of messages that it reads. That is found by rendering small probes, once."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -29,6 +32,7 @@ Switches = tuple[tuple[str, bool | str], ...]
 
 _SWITCH_CHARS = 12  # "high" or "chat" may change what a template reads; a date or a passage does not
 _FORMS_KEPT = 256
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 _ASK = {"role": "user", "content": "probeQuestion"}
 _ANSWER = {"role": "assistant", "content": "probeAnswer"}
@@ -238,3 +242,28 @@ def provide_template(tokenizer: Tokenizer, settings: EncodeSettings, image: str)
         "image": image,
     }
     tokenizer.chat_template = f"{{%- set marks = {json.dumps(marks, ensure_ascii=False)} %}}{_BODY}"
+
+
+def end_replies_with(tokenizer: Tokenizer, token: str) -> None:
+    """Change the tokenizer's template so that `token` ends a reply, in place of its marker if it spells one out."""
+    marker = _MARKER.search(Template(tokenizer, tokenizer.chat_template).reply_ending())
+    last_reply = "not add_generation_prompt and messages[-1].role == 'assistant'"
+
+    def changed(source: str) -> str:
+        if marker and marker[0] in source:
+            return source.replace(marker[0], token)
+        return f"{source}{{%- if {last_reply} %}}{token}{{% endif %}}"
+
+    source = tokenizer.chat_template
+    several = isinstance(source, dict)
+    tokenizer.chat_template = {name: changed(text) for name, text in source.items()} if several else changed(source)
+
+
+@cache
+def shipped_templates() -> dict[str, Path]:
+    """The templates that come with TRL, by their text. Importing TRL would take seconds."""
+    return {path.read_text(encoding="utf-8").strip(): path for path in template_files()}
+
+
+def template_files() -> list[Path]:
+    return sorted(Path(str(distribution("trl").locate_file("trl/chat_templates"))).glob("*.jinja"))

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from importlib.metadata import distribution
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from prefpad.data.records import Message, Text, TextExample
 from prefpad.encode.chat.check import CALLS, GENERATION_PROMPT, REASONING, RESULTS, SYSTEM, TOOLS, Checker, Written
 from prefpad.encode.chat.forms import Chat, assistant_turns, message_text, with_inline_reasoning, without_reasoning
 from prefpad.encode.chat.markers import Markers
-from prefpad.encode.chat.template import Switches, Template, TemplateRefusedError, switches
+from prefpad.encode.chat.template import Switches, Template, TemplateRefusedError, shipped_templates, switches
 from prefpad.encode.render import Renderer
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 
@@ -159,7 +158,7 @@ class Adviser:
         return f"{loss}, which {self._name()}{LEAVES_OUT}{self._cures[key]}"
 
     def _name(self) -> str:
-        if path := _shipped().get(self._text):
+        if path := shipped_templates().get(self._text):
             return f'the chat template "{path.stem}"'
         model = self.checker.template.tokenizer.name_or_path
         return f"the chat template in use for {model}" if model else "the chat template"
@@ -199,15 +198,8 @@ class Adviser:
     @cached_property
     def _variant(self) -> tuple[Path, Checker] | None:
         """The variant of the template that TRL has for training."""
-        path = _shipped().get(self._text)
+        path = shipped_templates().get(self._text)
         if not path or not (variant := path.with_stem(f"{path.stem}_training")).is_file():
             return None
         template = Template(self.checker.template.tokenizer, variant.read_text(encoding="utf-8"))
         return variant, Checker(template, self.checker.turn_markers)
-
-
-@cache
-def _shipped() -> dict[str, Path]:
-    """The templates that come with TRL, by their text. Importing TRL would take seconds."""
-    folder = Path(str(distribution("trl").locate_file("trl/chat_templates")))
-    return {path.read_text(encoding="utf-8").strip(): path for path in sorted(folder.glob("*.jinja"))}
