@@ -91,6 +91,8 @@ def score(
         encoding = replace(encoding, as_chat=False)
     encoding = encoding.as_trained(context, run.encoding)
     tokenizer, settings, images = encoding.for_model(*weights.names, task="dpo" if head.generates else "reward")
+    if run.encoding and not run.encoding.splits_turns:  # it was trained on one rendering of each conversation
+        settings = replace(settings, by_turn=False)
     if reference and load_tokenizer(reference, trust_remote_code=remote).get_vocab() != tokenizer.get_vocab():
         raise PrefPadError(f"{reference} has another vocabulary than the model, so it cannot be its reference.")
     placement = weights.placement()

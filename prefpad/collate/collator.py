@@ -13,6 +13,7 @@ import torch
 from prefpad.collate.images import IMAGES, BatchImages, processor_inputs
 from prefpad.collate.pad import (
     REFERENCE_COLUMNS,
+    each_sample,
     group_arrays,
     has_kl_term,
     mismatched,
@@ -219,6 +220,8 @@ class PrefPadCollator:
                 raise PrefPadError(
                     f"{example.origin}: the batch mixes pairs with unpaired rows, or other kinds. Give it one kind."
                 )
+        if kind is DataKind.SUPERVISED:  # its loss is a sum over tokens, so a sample can have a row of its own
+            examples = [sample for example in examples for sample in each_sample(example)]
         batch = self._pad(examples, left=self._pads_left(examples))
         if task == "reward" and kind is not DataKind.UNPAIRED:
             self._check_reward_position(examples)

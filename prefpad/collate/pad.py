@@ -77,6 +77,16 @@ def pad_examples(
     return batch
 
 
+def each_sample(example: TokenExample) -> list[TokenExample]:
+    """An example of one reply as one for each of its samples."""
+    if example.rewinds[0] is None:
+        return [example]
+    return [
+        replace(example, prompt=ids[:0], replies=(ids,), masks=(np.isin(np.arange(len(ids)), scored),), rewinds=())
+        for ids, scored in example.samples(0)
+    ]
+
+
 def group_arrays(groups: Sequence[TokenExample], rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     """What a loss over groups reads beside their scores. `rows` may list reference log-probs."""
     table = np.array([(index, *each) for index, group in enumerate(groups) for each in group.comparisons])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from prefpad.data.records import Origin
+from prefpad.data.records import DataKind, Origin
 
 if TYPE_CHECKING:
     from prefpad.collate.images import BatchImages
@@ -83,16 +83,16 @@ def groups_of(
     """Encoded examples as groups. As in training, a reply with no prompt gets the token `start`, if there is one."""
     groups = []
     for example in examples:
-        prompt = example.prompt if len(example.prompt) or start is None else np.array([start])
+        if not len(example.prompt) and start is not None and example.kind is not DataKind.SUPERVISED:
+            example = replace(example, prompt=np.array([start]))
         shown = None
         if images is not None and example.images:
             from prefpad.collate.images import BatchImages  # which needs torch
 
             shown = BatchImages.of([example], images)
         samples = []
-        for number, (reply, mask) in enumerate(zip(example.replies, example.masks, strict=True)):
-            targets = len(prompt) + (np.arange(len(reply)) if mask is None else np.flatnonzero(mask))
-            sample = Sample(np.concatenate([prompt, reply]).astype(np.int64), targets[targets > 0], number)
-            samples.append(sample.showing(shown, number))
+        for reply in range(len(example.replies)):
+            for ids, targets in example.samples(reply):
+                samples.append(Sample(ids, targets, reply).showing(shown and shown.of_sample(reply, ids), 0))
         groups.append(Group(samples, example.origin, example.kind.noun, values=example.numbers))
     return groups

@@ -17,6 +17,8 @@ from prefpad.collate.pad import round_up
 from prefpad.core.groups import Group, Sample, samples_of
 from prefpad.encode.tokens import shared_length
 
+KEYS_PER_TOKEN = 4  # the most that attention gathers at once. A tree that needs more is worked through in parts
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -113,7 +115,8 @@ class Slots:
         new = lengths - [0, *(shared_length(a, b) for a, b in pairwise(ordered))]
         tokens = round_up(int(new.sum()), self.multiple)
         segments = int((new > 0).sum() + (tokens > new.sum()))  # the padding is one
-        return Size(tokens, int(lengths[new > 0].sum()), int(new @ lengths), min(scored, tokens), images, segments)
+        keys = min(int(lengths[new > 0].sum()), KEYS_PER_TOKEN * tokens)
+        return Size(tokens, keys, int(new @ lengths), min(scored, tokens), images, segments)
 
     def count(self, rows: Sequence[Sample]) -> int:
         return self.size(rows).tokens

@@ -134,6 +134,12 @@ def _group_columns(group: TokenExample) -> dict[str, object]:
     }
 
 
+def sample_count(row: Mapping[str, Any]) -> int:
+    """How many of a batch's rows an encoded example to imitate takes."""
+    rewinds = row.get("response_rewinds")
+    return 1 if rewinds is None else 1 + int(np.count_nonzero(rewinds))
+
+
 def with_reply_values(groups: Dataset, name: str, values: np.ndarray) -> Dataset:
     """The groups with a column that lists a number for each reply. `values` has those of all groups, in order."""
     counts = pc.list_value_length(groups.with_format("arrow", columns=["reply_lengths"])[:]["reply_lengths"])

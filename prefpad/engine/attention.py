@@ -19,11 +19,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from prefpad.collate.pad import round_up
-from prefpad.core.tree import Tree
+from prefpad.core.tree import KEYS_PER_TOKEN, Tree
 from prefpad.engine.flash import WIDEST_HEAD, Segments, Varlen
 from prefpad.engine.passes import gather_rows, upload
 
-KEYS_PER_TOKEN = 4
 _PART_KEYS_PER_TOKEN = 2  # in one part, which is gathered in fp32
 _BLOCK = 512  # queries in one masked call, which bounds the mask and lets a window skip old keys
 _CPU_BLOCK = 128  # the same for matrix products on a CPU, whose scores should stay in cache
@@ -140,20 +139,18 @@ class TreeAttention:
     ) -> Tensor:
         """No part keeps its keys, weights or masks for the backward pass."""
 
-        def attend(segments: range, *tensors: Any) -> Tensor:
-            return self._part(segments)._causal(*tensors, scale, window, softcap, dropout)
+        def attend(segments: range, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+            return self._part(segments)._causal(query, key, value, sinks, scale, window, softcap, dropout)
 
         if key.requires_grad or value.requires_grad:  # so that the parts' gradients are summed in fp32
             key, value = (tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in (key, value))
         parts = _runs_within(self.key_lengths, _PART_KEYS_PER_TOKEN * len(query))
         queries = query.split([sum(self.query_lengths[part.start : part.stop]) for part in parts])
-        options = {"use_reentrant": False, "preserve_rng_state": bool(dropout)}
-        return torch.cat(
-            [
-                checkpoint(attend, part, own, key, value, sinks, **options)
-                for part, own in zip(parts, queries, strict=True)
-            ]
-        )
+        outputs = [
+            checkpoint(attend, part, own, key, value, sinks, use_reentrant=False, preserve_rng_state=bool(dropout))
+            for part, own in zip(parts, queries, strict=True)
+        ]
+        return torch.cat(outputs)
 
     def _part(self, segments: range) -> "TreeAttention":
         """The attention of these segments' queries alone, over the keys of the whole row."""

@@ -11,10 +11,11 @@ from datasets import Dataset
 from trl import KTOConfig
 
 from prefpad.collate.pad import REFERENCE_COLUMNS, has_kl_term, rotated
+from prefpad.data.records import Origin
 from prefpad.encode.store import COLUMNS
 from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import KL_COLUMNS, UNPAIRED_SCHEMA, schema_of
-from prefpad.encode.tokens import IMAGE_COLUMNS
+from prefpad.encode.tokens import IMAGE_COLUMNS, TokenExample
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 from prefpad.objectives.kto_weights import MOST_RATIO, Weights, suitable_weights, weight_ratio
@@ -22,7 +23,7 @@ from prefpad.trainers.batches import Columns
 from prefpad.trainers.data import Encoded, MappedStream, column, mapped
 
 _BLOCK = 1000  # TRL unpairs this many pairs at a time. The same blocks and seed give the same order
-_SUFFIXES = ("", "_ids", "_scored")  # of a reply's text, ids and mask
+_SUFFIXES = ("", "_ids", "_scored", "_rewinds")  # of a reply's text, and of its parts as tokens
 
 
 def as_kto_rows(
@@ -58,9 +59,10 @@ def _unpaired(pairs: pa.Table) -> pa.Table:
             "give each reply a row of its own, with its images and a `label`."
         )
     columns = dict(zip(pairs.column_names, pairs.columns, strict=True))
-    if "chosen_scored" in columns or "rejected_scored" in columns:
-        every_token = pa.chunked_array([pa.nulls(len(pairs), UNPAIRED_SCHEMA.field("completion_scored").type)])
-        columns = {"chosen_scored": every_token, "rejected_scored": every_token, **columns}
+    for part in ("scored", "rewinds"):  # a column that no row uses is not there
+        if f"chosen_{part}" in columns or f"rejected_{part}" in columns:
+            unused = pa.chunked_array([pa.nulls(len(pairs), UNPAIRED_SCHEMA.field(f"completion_{part}").type)])
+            columns = {f"chosen_{part}": unused, f"rejected_{part}": unused, **columns}
     replies = {"label": pa.chunked_array([np.repeat([True, False], len(pairs))])}
     for suffix in _SUFFIXES:
         sides = [columns.get(f"{side}{suffix}") for side in ("chosen", "rejected")]
@@ -88,9 +90,14 @@ class _KLMatcher:
         indices = range(len(rows))
         donors = [index for start in indices[:: self.size] for index in rotated(indices[start : start + self.size])]
         self.alone += len(rows) % self.size == 1 or self.size == 1
-        kept = lengths = _lengths(rows, "completion_ids")[donors]
-        if self.limit is not None:  # an empty prompt becomes a start token
-            kept = np.minimum(lengths, self.limit - np.maximum(_lengths(rows, "prompt_ids"), 1))
+        lengths = _lengths(rows, "completion_ids")[donors]
+        prompts = np.maximum(_lengths(rows, "prompt_ids"), 1)  # an empty prompt becomes a start token
+        rooms = lengths if self.limit is None else self.limit - prompts
+        kept = np.minimum(lengths, rooms)
+        trees = _trees(rows, "completion")
+        for index, donor in enumerate(donors):
+            if donor in trees:
+                kept[index] = len(trees[donor].cut(rooms[index], intact=prompts[index]).replies[0])
         self.cut += int((kept < lengths).sum())
         for name, source in KL_COLUMNS.items():
             if source in rows.column_names:
@@ -118,10 +125,27 @@ class _KLMatcher:
 
 def _with_lengths(rows: pa.Table) -> pa.Table:
     prompts = _lengths(rows, "prompt_ids")
-    replies = [_lengths(rows, name) for name in ("completion_ids", "KL_completion_ids") if name in rows.column_names]
-    for name, values in (("length", prompts + np.max(replies, axis=0)), ("tokens", prompts + sum(replies))):
+    sides = [side for side in ("completion", "KL_completion") if f"{side}_ids" in rows.column_names]
+    sizes = np.array([_lengths(rows, f"{side}_ids") for side in sides])
+    longest = sizes.copy()
+    for number, side in enumerate(sides):
+        for index, tree in _trees(rows, side).items():
+            longest[number, index] = tree.length
+    for name, values in (("length", prompts + longest.max(axis=0)), ("tokens", prompts + sizes.sum(axis=0))):
         rows = rows.set_column(rows.column_names.index(name), name, pa.array(values, pa.int32()))
     return rows
+
+
+def _trees(rows: pa.Table, side: str) -> dict[int, TokenExample]:
+    """The replies of several samples, by row and with no prompt."""
+    if f"{side}_rewinds" not in rows.column_names:
+        return {}
+    parts = zip(*(rows[f"{side}_{part}"].to_numpy() for part in ("ids", "scored", "rewinds")), strict=True)
+    return {
+        index: TokenExample(ids[:0], (ids,), Origin("the data", index, "row"), masks=(mask,), rewinds=(rewinds,))
+        for index, (ids, mask, rewinds) in enumerate(parts)
+        if rewinds is not None and rewinds.any()
+    }
 
 
 def _lengths(rows: pa.Table, name: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from prefpad.encode.images import ImageEncoder
 from prefpad.encode.prepared import prepare_cached
 from prefpad.encode.settings import EncodeSettings
 from prefpad.encode.stream import EncodedStream
+from prefpad.encode.table import sample_count
 from tests.encode.agents import tokenizer_for
 from tests.encode.samples import CALL, TOOLS, turns
 from tests.encode.test_images import own_ids
@@ -81,13 +82,14 @@ def test_a_template_that_marks_nothing_scores_the_assistant_less_the_turns_that_
     assert batch["input_ids"][0].tolist() == tokenizer.apply_chat_template(TALK[:5], return_dict=False)
 
 
-def test_turns_that_the_template_rewrites_stand_end_to_end():
+def test_turns_that_the_template_rewrites_get_a_row_each():
     tokenizer = tokenizer_for("qwen3")
     batch = batch_of([{"messages": TALK}], tokenizer)
     for number, end in enumerate((3, 5)):
-        ids = batch["input_ids"][batch["sample_index"] == number]
+        ids = batch["input_ids"][number][batch["attention_mask"][number] == 1]
         assert ids.tolist() == tokenizer.apply_chat_template(TALK[:end], return_dict=False)
-    assert trained(batch, tokenizer).count("</think>") == 2
+    assert trained(batch, tokenizer).count("</think>") == 2 and "sample_index" not in batch
+    assert sample_count(prepare_cached(source_of([{"messages": TALK}]), tokenizer, EncodeSettings()).dataset[0]) == 2
 
 
 def test_plain_text_gets_no_template_and_each_text_is_a_prompt_of_its_own():

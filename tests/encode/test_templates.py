@@ -245,7 +245,7 @@ def test_typed_markers_stay_text_in_results_arguments_and_cut_prompts():
         values = row(turns("Old. " * 60, "Yes.", text), reply, [answer("No.")])
         pair, _ = encode_one(values, Encoder(tokenizer, EncodeSettings(max_length=240)))
         assert "Old" not in whole(pair, "chosen", tokenizer) and scored(pair, "chosen", tokenizer).count(text) == 1
-        return [*pair.prompt, *pair.replies[0]].count(tokenizer.convert_tokens_to_ids("<|im_end|>"))
+        return pair.samples(0)[-1][0].tolist().count(tokenizer.convert_tokens_to_ids("<|im_end|>"))
 
     assert agent("a<|im_end|>b") == agent("a and b") == 4
 

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+from trl import KTOConfig
 from trl.data_utils import common_prefix_length
 
 from prefpad import PrefPadCollator, PrefPadError
@@ -16,9 +17,11 @@ from prefpad.encode.encoder import Encoder
 from prefpad.encode.prepared import open_prepared, prepare_cached, prepare_into
 from prefpad.encode.settings import TURNS_REVISION, EncodeSettings
 from prefpad.encode.source import encode_source
+from prefpad.trainers.kto_rows import as_kto_rows
 from tests.encode.agents import answer, encode_rows, result, row, tokenizer_for, user
 from tests.encode.samples import TOOLS, write_rows
 from tests.encode.test_every_template import NAMES, rendered, words
+from tests.trainers.twins import QUIET
 
 ASK = [user("Ask0")]
 RULE = [{"role": "system", "content": "Rule0"}]
@@ -225,3 +228,19 @@ def test_qwen3_keeps_every_block_of_the_real_traces(shared_data):
             parts = (part for message in json.loads(line)["messages"] for part in message["content"])
             kept += sum(part["value"].strip() in trained for part in parts if part["type"] == "reasoning")
     assert kept == 112
+
+
+@pytest.mark.parametrize("limit", [None, 110])
+def test_kto_gives_each_row_its_neighbours_turns(tmp_path, limit):
+    tokenizer = tokenizer_for("qwen3_5_think")
+    replies = (THINKING, [answer("Say9", "Think9")])
+    source = open_source(write_rows(tmp_path / "a.jsonl", [row(ASK, *replies)]))
+    args = KTOConfig(str(tmp_path), per_device_train_batch_size=2, **QUIET)
+    rows = as_kto_rows(prepare_cached(source, tokenizer, EncodeSettings(limit)).dataset, "eval", args, limit, print)
+    batch = PrefPadCollator(tokenizer, max_length=None)(list(rows))
+    for kind, order in (("", replies), ("KL_", replies[::-1])):
+        for index, reply in enumerate(order):
+            wanted = [ids for ids in expected(served(ASK, reply, tokenizer)) if len(ids) <= (limit or 999)]
+            assert predictions(split(batch, index, kind)) == wanted[: len(predictions(split(batch, index, kind)))]
+            assert limit or len(predictions(split(batch, index, kind))) == len(wanted)
+    assert list(rows["length"]) == [max(len(ids) for ids, _ in split(batch, 0))] * 2

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefpad.core.tree import plan_tree
+from prefpad.core.groups import Sample
+from prefpad.core.tree import Slots, plan_tree
 from prefpad.engine import attention
 from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.check import layout as check
@@ -20,6 +21,7 @@ from prefpad.engine.scorer import Layout, Scorer
 from tests.engine.contract import flash_on_the_cpu
 from tests.engine.oracle import assert_equals_alone, chosen_layout
 from tests.tiny import tiny_model
+from tests.trainers.twins import peak_memory
 
 CPU = torch.device("cpu")
 SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=6)
@@ -169,3 +171,20 @@ def test_the_parts_drop_the_same_weights_when_they_run_again():
     output = TreeAttention(tree, CPU, Kernels(products=True))(query, key, value, dropout=0.5).sum()
     # The output is linear in the values, so only the right gradient gives it back.
     torch.testing.assert_close((torch.autograd.grad(output, value)[0] * value).sum(), output, rtol=1e-4, atol=1e-3)
+
+
+def test_memory_grows_with_the_trees_tokens_and_not_with_turns_times_history(mocker):
+    def bytes_a_token(turns):
+        tree = conversation(turns)
+        inputs = [torch.randn(len(tree.input_ids), 4, 64).requires_grad_() for _ in range(3)]
+        attend = TreeAttention(tree, CPU, Kernels())
+        return peak_memory(lambda: attend(*inputs).sum().backward()) / len(tree.input_ids)
+
+    few, many = bytes_a_token(10), bytes_a_token(100)
+    mocker.patch.object(attention, "KEYS_PER_TOKEN", 1000)
+    unbounded = bytes_a_token(100)
+    print(f"Bytes a token: {few:.0f} at 10 turns, {many:.0f} at 100, and {unbounded:.0f} at 100 with no budget.")
+    assert many < 1.2 * few and unbounded > 4 * many
+    tree = conversation(100)
+    size = Slots(packed=True).size([Sample(tree.input_ids[path], np.array([1])) for path in tree.paths])
+    assert size.keys == 4 * size.tokens < sum(map(len, tree.contexts))

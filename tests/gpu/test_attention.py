@@ -9,6 +9,7 @@ from prefpad.engine.attention import Kernels, TreeAttention
 from prefpad.engine.check.kernel import attention_by_path
 from prefpad.engine.flash import find_varlen
 from tests import simcuda
+from tests.engine.test_attention import conversation
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parity]
 
@@ -60,3 +61,18 @@ def test_outputs_and_gradients_equal_attention_on_each_path(
     found = [output, *torch.autograd.grad(output, leaves, weights)]
     for got, want in zip(found, [expected, *torch.autograd.grad(expected, exact, weights.double())], strict=True):
         assert (got - want).norm() <= TOLERANCE[dtype] * (1 + 2 * sinks) * want.norm()
+
+
+@pytest.mark.parametrize("back_end", ["varlen", "sdpa"])
+def test_in_parts_a_long_conversation_equals_attention_on_each_path(flash, back_end):
+    tree = conversation(24)
+    random = torch.Generator().manual_seed(0)
+    drawn = (torch.randn(len(tree.input_ids), heads, 64, generator=random) for heads in (4, 4, 2, 2))
+    weights, *leaves = (tensor.to(CUDA, torch.bfloat16).requires_grad_() for tensor in drawn)
+    exact = [tensor.detach().double().requires_grad_() for tensor in leaves]
+    kernels = Kernels(find_varlen(CUDA, torch.bfloat16) if back_end == "varlen" else None)
+    output = TreeAttention(tree, CUDA, kernels)(*leaves)
+    expected = attention_by_path(exact, tree.paths, None)
+    found = [output, *torch.autograd.grad(output, leaves, weights)]
+    for got, want in zip(found, [expected, *torch.autograd.grad(expected, exact, weights.double())], strict=True):
+        assert (got - want).norm() <= TOLERANCE[torch.bfloat16] * want.norm()
