@@ -11,7 +11,7 @@ import typer
 
 from prefpad import notices
 from prefpad.cli.flags import Flags, flag, given, refuse_given, with_groups
-from prefpad.cli.options import EncodeOptions, SourceArgument, SourceOptions, panel
+from prefpad.cli.options import EncodeOptions, LossOptions, SourceArgument, SourceOptions, panel
 from prefpad.errors import PrefPadError
 
 if TYPE_CHECKING:
@@ -26,9 +26,10 @@ def inspect(
     context: typer.Context,
     source: SourceArgument,
     reading: SourceOptions,
+    loss: Annotated[LossOptions, Flags(without=("margin_from_scores",))],
     encoding: Annotated[EncodeOptions, Flags(without=("framing",))],
     model: Annotated[str | None, typer.Option(help="Count in this model's tokens. No weights are loaded.")] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="Pairs in a batch on one device, for the token slots.")] = 8,
+    batch_size: Annotated[int, typer.Option(min=1, help="Examples in a batch on one device, for the token slots.")] = 8,
     as_json: Annotated[bool, _output("Print one JSON object instead of tables.", "--json")] = False,
     all_lines: Annotated[bool, _output("List every line of a finding in the JSON.", "--all-lines")] = False,
     html: Annotated[Path | None, _output("Also write a page with plots.", metavar="FILE", dir_okay=False)] = None,
@@ -43,12 +44,12 @@ def inspect(
     from prefpad.report.terminal import print_report
 
     if model is None:
-        refuse_given(context, [*vars(encoding), "batch_size"], "without a tokenizer. Add --model.")
+        refuse_given(context, [*encoding.needing_a_model(), "batch_size"], "without a tokenizer. Add --model.")
     if not as_json:
         refuse_given(context, ["all_lines"], "in the tables. Add --json.")
     _refuse_prepared(source)
     with redirect_stdout(sys.stderr):  # whatever a library prints must not get into the JSON
-        opened = reading.open(source)
+        opened = reading.open(source).read_as(loss.reading(encoding.task))
         check_file(html, reads=[source, *opened.files])
         survey = Survey(opened, strict=reading.strict, example=example, all_lines=all_lines)
         report = survey.in_characters() if model is None else _in_tokens(survey, model, encoding, batch_size)

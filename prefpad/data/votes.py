@@ -26,6 +26,7 @@ Item = TypeVar("Item")
 TIE = "tie"
 IDENTICAL = "identical replies"
 MERGED = "with the votes of several rows"
+COMPARED_AGAIN = "with two replies that are compared more than once, which counts as one comparison"
 
 
 class Votes(NamedTuple):
@@ -207,7 +208,7 @@ class _OpenGroup:
             counts.skip(TIE if self._ballots else IDENTICAL, origin)
             return
         if any(ballots[1:] for ballots in self._ballots.values()):
-            counts.remarks.add("with two replies that are compared more than once, which count once", origin)
+            counts.remarks.add(COMPARED_AGAIN, origin)
         if len(found) < len(self._ballots):
             counts.remarks.add("without a comparison whose votes are even", origin)
         compared = sorted({index for each in found for index in (each.better, each.worse)})

@@ -1,22 +1,24 @@
 """One example as text, divided into spans by what training does with their tokens."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 
 import numpy as np
 
 from prefpad.data.images import ImageFile
-from prefpad.data.records import Text, TextExample, two_sides
+from prefpad.data.records import Comparison, DataKind, Text, TextExample, two_sides
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.forms import message_text
 from prefpad.encode.encoder import EncodedExample
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.tokens import TokenExample, shared_length
-from prefpad.report.records import Mark, ShownExample, ShownImage, Span
+from prefpad.report.records import Mark, ShownExample, ShownImage, ShownPart, Span
 
 Marked = list[tuple[int, Mark]]
 
+_SHARED_CHARS = 60
 _CHARACTER_BYTES = 4  # in UTF-8 at most, and so the most tokens that one character is spread over
 
 
@@ -27,8 +29,7 @@ def text_example(example: TextExample) -> ShownExample:
         turns = ((message["role"], message_text(message)) for message in text)
         return [Span(mark, len(words), f"{role}: {words}") for role, words in turns]
 
-    chosen, rejected = two_sides([spans(reply, "reply") for reply in example.replies], example.label, [])
-    return ShownExample(example.origin, spans(example.prompt, "prompt"), chosen, rejected, shown_images(example))
+    return _shown(example, spans(example.prompt, "prompt"), [[spans(reply, "reply")] for reply in example.replies])
 
 
 def token_example(
@@ -44,14 +45,73 @@ def token_example(
         token = tokenizer.decode([images.token_id]) if images and whole.images else ""
         return [replace(span, text=_with_counts(span.text, token)) for span in found] if token else found
 
-    def reply(before: np.ndarray, after: np.ndarray, scored: np.ndarray | None) -> list[Span]:
+    def reply(index: int) -> list[list[Span]]:
+        if whole.rewinds[index] is not None:
+            cut: Marked = [(token, "cut") for token in whole.replies[index][len(fitted.replies[index]) :].tolist()]
+            sequences = _turns(fitted, index)
+            sequences[-1] += cut
+            found = [spans(prompt, sequences[0][len(fitted.prompt) :]), *(spans([], each) for each in sequences[1:])]
+            return [[_with_end_only(span) if span.mark == "shared" else span for span in each] for each in found]
+        after = fitted.replies[index]
+        scored = fitted.masks[index]
         marks: list[Mark] = ["reply" if task == "reward" else "scored"] * len(after)  # a reward is for the whole
         if task != "reward" and scored is not None:
             marks = ["scored" if counts else "unscored" for counts in scored]
-        return spans(prompt, _with_cuts(before, after, marks))
+        return [spans(prompt, _with_cuts(whole.replies[index], after, marks))]
 
-    chosen, rejected = two_sides(list(map(reply, whole.replies, fitted.replies, fitted.masks)), whole.label, [])
-    return ShownExample(whole.origin, spans([], prompt), chosen, rejected, shown_images(whole))
+    return _shown(fitted, spans([], prompt), list(map(reply, range(len(fitted.replies)))))
+
+
+def comparisons_of(example: TextExample | TokenExample) -> Sequence[Comparison]:
+    """Those of a group, or the one of a pair."""
+    if example.kind is DataKind.PAIRS:
+        return [Comparison(0, 1, example.numbers.get("target", 1.0))]
+    return example.comparisons
+
+
+def _shown(example: TextExample | TokenExample, prompt: list[Span], replies: list[list[list[Span]]]) -> ShownExample:
+    """Each reply is one sequence of spans, or several. A group's replies are shown from the best down."""
+    order = list(range(len(replies)))
+    names = ["Chosen", "Rejected"]
+    if example.kind is DataKind.GROUPS:
+        won = np.zeros(len(replies))
+        for each in example.comparisons:
+            won[each.better] += each.target
+            won[each.worse] += 1 - each.target
+        met = np.bincount(
+            [index for each in example.comparisons for index in (each.better, each.worse)], minlength=len(won)
+        )
+        order.sort(key=lambda index: -won[index] / max(met[index], 1))
+        names = [f"Reply {index + 1}, wins {won[index]:.3g} of {met[index]}" for index in range(len(replies))]
+    elif len(replies) == 1:
+        names = [{None: "Reply", True: "Desirable", False: "Undesirable"}[example.label]]
+    parts = [
+        ShownPart(f"{names[index]}, sequence {number}" if replies[index][1:] else names[index], spans)
+        for index in order
+        for number, spans in enumerate(replies[index], 1)
+    ]
+    best, *others = ([span for spans in replies[index] for span in spans] for index in order)
+    chosen, rejected = (best, others[-1]) if others else two_sides([best], example.label is not False, [])
+    return ShownExample(example.origin, prompt, chosen, rejected, parts, shown_images(example))
+
+
+def _turns(example: TokenExample, reply: int) -> list[Marked]:
+    """Each of a reply's sequences, in which the start that the one before has too is marked as shared."""
+    found = []
+    before = example.prompt
+    for ids, scored in example.samples(reply):
+        marks: list[Mark] = ["unscored"] * len(ids)
+        shared = shared_length(before, ids)
+        marks[:shared] = ["shared"] * shared
+        for position in scored.tolist():
+            marks[position] = "scored"
+        found.append(list(zip(ids.tolist(), marks, strict=True)))
+        before = ids
+    return found
+
+
+def _with_end_only(span: Span) -> Span:
+    return replace(span, text=f"…{span.text[-_SHARED_CHARS:]}") if len(span.text) > _SHARED_CHARS else span
 
 
 def _with_counts(text: str, token: str) -> str:

@@ -1,5 +1,6 @@
 """A few numbers for each pair, and the statistics that follow from them. No text or token is kept."""
 
+import re
 from array import array
 from collections import Counter
 from collections.abc import Sequence
@@ -7,16 +8,29 @@ from collections.abc import Sequence
 import numpy as np
 
 from prefpad.collate.pad import round_up
-from prefpad.data.counts import Notices
-from prefpad.data.records import DataKind, Origin, TextExample, two_sides
+from prefpad.data import Source
+from prefpad.data.counts import Notices, RowCounts
+from prefpad.data.records import DataKind, Origin, Reading, TextExample
 from prefpad.data.repeats import Identity, Repeats
+from prefpad.data.votes import MERGED, Votes
 from prefpad.encode.tokens import TokenExample
-from prefpad.report.example import shown_images
-from prefpad.report.records import Finding, Fit, ImageCounts, Lengths, ScoreFindings, ShownImage, Spread, Unit
+from prefpad.report.example import comparisons_of, shown_images
+from prefpad.report.records import (
+    Agreement,
+    Finding,
+    Fit,
+    ImageCounts,
+    Lengths,
+    ScoreFindings,
+    ShownImage,
+    Spread,
+    Unit,
+)
 
 WHOLE_PERCENT = 95  # of the pairs, at the suggested `max_length`
 LENGTH_STEP = 64
 
+_OF_VOTES = re.compile(r"(?i)annotator|labell?er|rater|worker|judge|vote")  # in the name of a column
 _MOST_BINS = 50
 _TIE = "the two scores are equal"
 _REVERSED = "the rejected reply has the higher score"
@@ -46,13 +60,15 @@ class Measures:
         prompt, *replies = sizes
         self._lengths["prompt"].append(prompt)
         self._lengths["longest"].append(max(replies))
-        chosen, rejected = two_sides(replies, example.label, 0)
-        if example.label is not False:
+        if len(replies) == 1:
+            self._lengths["rejected" if example.label is False else "chosen"].append(replies[0])
+        for each in comparisons_of(example):
+            chosen = replies[each.better]
+            rejected = replies[each.worse]
             self._lengths["chosen"].append(chosen)
-        if example.label is not True:
             self._lengths["rejected"].append(rejected)
-        if example.label is None and chosen != rejected:
-            self._longer["chosen" if chosen > rejected else "rejected"] += 1
+            if chosen != rejected and each.target != 0.5:
+                self._longer["chosen" if (chosen > rejected) == (each.target > 0.5) else "rejected"] += 1
         self._prompt_keys.append(identity.prompt)
         self._repeats.add(identity, example.origin)
         better = example.numbers.get("score_chosen")
@@ -124,6 +140,31 @@ class Measures:
         return Finding(reason, len(found), *(self._repeats.origins(at[: self.most_places]) for at in (found, earlier)))
 
 
+def agreement(source: Source) -> Agreement | None:
+    """How far the votes on each pair agree. None for data that only repeats or contradicts itself here and there."""
+    counts = RowCounts()
+    tallies = array("d")
+    is_voted = False
+    for pair in source.read_as(Reading(DataKind.PAIRS, soft_labels=True)).examples(counts):
+        votes = Votes.of(pair)
+        if sum(votes) >= 2:
+            tallies.extend(votes)
+            is_disputed = sum(votes) > 2 and max(votes) < sum(votes)
+            is_voted = is_voted or is_disputed or any(_OF_VOTES.search(name) for name in pair.row)
+    if not is_voted:
+        return None
+    tally = np.asarray(tallies).reshape(-1, 3)
+    totals = tally.sum(axis=1)
+    return Agreement(
+        pairs=len(tally),
+        votes=round(totals.sum()),
+        unanimous=int((tally.max(axis=1) == totals).sum()),
+        even=int((tally[:, 0] == tally[:, 1]).sum()),
+        agreement=float(np.mean((tally * (tally - 1)).sum(axis=1) / (totals * (totals - 1)))),
+        merged=not counts.remarks.counts[MERGED],
+    )
+
+
 def finding(found: Notices, reason: str) -> Finding:
     return Finding(reason, found.counts[reason], found.places.get(reason, []))
 
@@ -161,5 +202,5 @@ def part_lengths(example: TokenExample) -> list[int]:
     """Of the prompt and each reply. With images of two sizes, the replies' ids open with the rest of the prompt."""
     parted = len({tuple(image.file.size for image in side) for side in example.images}) > 1
     starts = [int(mask.argmax()) if parted and mask is not None else 0 for mask in example.masks]
-    replies = [len(reply) - start for reply, start in zip(example.replies, starts, strict=True)]
+    replies = [length - len(example.prompt) - start for length, start in zip(example.lengths, starts, strict=True)]
     return [example.length - max(replies), *replies]

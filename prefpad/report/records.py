@@ -10,8 +10,15 @@ from prefpad.encode.settings import EncodeSettings
 
 JSON_VERSION = 1
 
-Mark = Literal["prompt", "reply", "scored", "unscored", "cut"]
+Mark = Literal["prompt", "reply", "scored", "unscored", "cut", "shared"]
 Unit = Literal["tokens", "characters"]
+
+_SIDES = {
+    DataKind.PAIRS: ("chosen", "rejected"),
+    DataKind.UNPAIRED: ("desirable", "undesirable"),
+    DataKind.GROUPS: ("better reply", "worse reply"),
+    DataKind.SUPERVISED: ("reply",),
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,28 @@ class Labels:
 
 
 @dataclass(frozen=True)
+class GroupCounts:
+    """Over all the kept groups."""
+
+    replies: int
+    most_replies: int
+    comparisons: int
+    ties: int
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Of the `pairs` with several votes. `agreement` is the chance that two votes on one pair are the same."""
+
+    pairs: int
+    votes: int
+    unanimous: int
+    even: int
+    agreement: float
+    merged: bool  # whether each pair stands in one row already
+
+
+@dataclass(frozen=True)
 class Spread:
     """Percentiles, and a histogram from 0 whose last bin also takes everything beyond it."""
 
@@ -58,7 +87,8 @@ class Spread:
 class Lengths:
     """Of `pairs` pairs, before any cut. `pair` is the prompt with the longer reply, which `max_length` limits.
 
-    In unpaired data, `chosen` is of the desirable replies, and `rejected` of the undesirable ones.
+    In unpaired data, `chosen` is of the desirable replies, and `rejected` of the undesirable ones. In groups, they are
+    of the two sides of each comparison. Supervised data has only `chosen`.
     """
 
     unit: Unit
@@ -83,7 +113,10 @@ class Fit:
 
 @dataclass(frozen=True)
 class SlotCounts:
-    """Token slots in one epoch. `grouped` is packed with `group_by_prompt`, and None where no prompt repeats."""
+    """Token slots in one epoch. `grouped` is packed with `group_by_prompt`, and None where no prompt repeats.
+
+    `as_groups` is what pairs would take with `group_loss`, and `as_pairs` what groups would take as padded pairs.
+    """
 
     batch_size: int
     sampled_pairs: int
@@ -91,6 +124,8 @@ class SlotCounts:
     padded: int
     packed: int
     grouped: int | None
+    as_groups: int | None
+    as_pairs: int | None
 
 
 @dataclass(frozen=True)
@@ -127,13 +162,22 @@ class ImageCounts:
 
 
 @dataclass(frozen=True)
+class ShownPart:
+    """A reply, or one of the sequences of a reply that is scored turn by turn."""
+
+    name: str
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
 class ShownExample:
-    """An unpaired example has only one of the replies: `chosen` if it is desirable."""
+    """`parts` holds all that follows the prompt. `chosen` is the best reply or a desirable one, and `rejected` the worst."""
 
     origin: Origin
     prompt: list[Span]
     chosen: list[Span]
     rejected: list[Span]
+    parts: list[ShownPart]
     images: list[ShownImage] = field(default_factory=list)
 
 
@@ -161,10 +205,22 @@ class DataReport:
     training: str | None = None  # the layout that the model will get, in words
     clean_command: str | None = None
     images: ImageCounts | None = None
+    kind: DataKind = DataKind.PAIRS
+    groups: GroupCounts | None = None
+    votes: Agreement | None = None
 
     @property
     def noun(self) -> str:
-        return (DataKind.UNPAIRED if self.labels else DataKind.PAIRS).noun
+        return self.kind.noun
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """What `lengths.chosen` and `lengths.rejected` are of."""
+        return _SIDES[self.kind]
+
+    @property
+    def compares(self) -> bool:
+        return self.kind in (DataKind.PAIRS, DataKind.GROUPS)
 
 
 def as_json_text(report: DataReport) -> str:

@@ -8,15 +8,16 @@ from pathlib import PurePath
 
 from prefpad.clean import drops
 from prefpad.data.counts import counted
-from prefpad.data.records import Origin
+from prefpad.data.records import DataKind, Origin
 from prefpad.notices import printable
 from prefpad.objectives.kto_weights import MOST_RATIO
 from prefpad.report.measures import LENGTH_STEP, WHOLE_PERCENT
-from prefpad.report.records import DataReport, Finding, ImageCounts, Labels, Mark, ShownImage, Span
+from prefpad.report.records import Agreement, DataReport, Finding, ImageCounts, Labels, Mark, ShownImage, Span
 
 _MEANINGS: dict[Mark, str] = {
     "scored": "counts in the loss",
-    "unscored": "is read, but is not the assistant's",
+    "unscored": "is read, and carries no loss",
+    "shared": "is the start of the sequence above, and is computed once",
     "cut": "never reaches the model",
 }
 _ENDINGS = re.compile(r"(\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather|xls[xmb]?|ods|gz|bz2|xz|zst))+$", re.IGNORECASE)
@@ -53,7 +54,7 @@ def pairs(report: DataReport, places: int) -> Section:
         "skipped": report.skipped,
         "cut": report.cut if report.model else None,
         "duplicate": [report.duplicates],
-        "contradictory": [report.contradictions],
+        "contradictory": [report.contradictions] if report.kind in (DataKind.PAIRS, DataKind.UNPAIRED) else None,
         "score tie": [report.scores.ties] if report.scores else None,
         "score reversed": [report.scores.reversed] if report.scores else None,
         "note": report.remarks or None,
@@ -66,8 +67,29 @@ def pairs(report: DataReport, places: int) -> Section:
                 if found.count
             ] or [[name, "0", "", ""]]
     flagged = any(count != "0" for name, count, *_ in rows if name not in ("kept", "skipped", "cut", "note"))
-    notes = [f"Training keeps {'repeated examples' if report.labels else 'repeated pairs and odd scores'}."] * flagged
+    notes = [f"Training keeps repeated {report.noun}s{' and odd scores' * (report.kind is DataKind.PAIRS)}."] * flagged
+    if held := report.groups:
+        ties = f", of which {held.ties:,} are ties" if held.ties else ""
+        notes.append(
+            f"The groups hold {held.replies:,} replies, up to {held.most_replies} each, and "
+            f"{counted(held.comparisons, 'comparison')}{ties}."
+        )
     return Section(f"{report.noun.title()}s", ["", f"{report.noun}s", "", "where"], rows, range(1, 2), notes)
+
+
+def votes(found: Agreement) -> Section:
+    counts = {
+        "unanimous": found.unanimous,
+        "disputed": found.pairs - found.unanimous,
+        "with even votes": found.even,
+    }
+    rows = [[name, f"{count:,}", share(count, found.pairs)] for name, count in counts.items()]
+    notes = [
+        f"Of {counted(found.pairs, 'pair')} with several votes, {found.votes:,} in all. Two votes on a pair agree "
+        f"{found.agreement:.0%} of the time.",
+        "With `soft_labels`, training takes each pair once, and its share of the votes as the target.",
+    ]
+    return Section("Votes", ["", "pairs", "share"], rows, range(1, 3), notes)
 
 
 def labels(found: Labels) -> Section:
@@ -112,14 +134,14 @@ def about_image(image: ShownImage) -> str:
 
 def lengths(report: DataReport) -> Section:
     sizes = report.lengths
-    spreads = {"prompt": sizes.prompt, "chosen": sizes.chosen, "rejected": sizes.rejected, "whole pair": sizes.pair}
-    if report.labels:
-        names = ("prompt", "desirable", "undesirable", "whole example")
-        spreads = {name: spread for name, spread in zip(names, spreads.values(), strict=True) if any(spread.bins)}
+    replies = dict(zip(report.sides, (sizes.chosen, sizes.rejected), strict=False))
+    spreads = {"prompt": sizes.prompt, **replies, f"whole {report.noun}": sizes.pair}
+    spreads = {name: spread for name, spread in spreads.items() if any(spread.bins)}
     rows = [[name, *(f"{n:,}" for n in (s.p50, s.p90, s.p95, s.p99, s.max))] for name, s in spreads.items()]
     notes = [f"Of {counted(sizes.pairs, report.noun)} with {counted(report.prompts, 'distinct prompt')}."]
-    if not report.labels:
-        notes = [f"{notes[0]} A whole pair is the prompt and the longer reply.", _longer_wins(report)]
+    if report.compares:
+        longest = "longest" if report.groups else "longer"
+        notes = [f"{notes[0]} A whole {report.noun} is the prompt and the {longest} reply.", _longer_wins(report)]
     title = f"Lengths in {sizes.unit}{', before any cut' if report.model else ''}"
     return Section(title, ["", "median", "90%", "95%", "99%", "longest"], rows, range(1, 6), notes)
 
@@ -155,8 +177,14 @@ def max_length(report: DataReport) -> Section:
 def slot_counts(report: DataReport) -> dict[str, int]:
     if (counts := report.slots) is None:
         return {}
-    grouped = {"packed, group_by_prompt": counts.grouped} if counts.grouped else {}
-    return {"padded": counts.padded, "packed": counts.packed, **grouped}
+    found = {
+        "as padded pairs": counts.as_pairs,
+        "padded": counts.padded,
+        "packed": counts.packed,
+        "packed, group_by_prompt": counts.grouped,
+        "packed, group_loss": counts.as_groups,
+    }
+    return {name: count for name, count in found.items() if count}
 
 
 def slots(report: DataReport) -> Section:
@@ -164,7 +192,8 @@ def slots(report: DataReport) -> Section:
     if (counts := report.slots) is None:
         encoder = "This model has an encoder, which reads both ways, so its batches are not packed."
         return Section(title, notes=[report.training or encoder])
-    rows = [[name, f"{count:,}", f"{counts.padded / count:.1f}×"] for name, count in slot_counts(report).items()]
+    most = counts.as_pairs or counts.padded
+    rows = [[name, f"{count:,}", f"{most / count:.1f}×"] for name, count in slot_counts(report).items()]
     kl = " with their KL rows" if report.labels else ""
     sampled = f", estimated from {counts.sampled_pairs:,} of them" if counts.sampled_pairs < report.kept else ""
     notes = [
@@ -172,7 +201,7 @@ def slots(report: DataReport) -> Section:
         f"Padded to each batch's longest sequence, {share(counts.padded - counts.tokens, counts.padded)} is padding.",
         *([report.training] if report.training else []),
     ]
-    return Section(title, ["", "slots", "padded ÷ this"], rows, range(1, 3), notes)
+    return Section(title, ["", "slots", f"{'pairs' if counts.as_pairs else 'padded'} ÷ this"], rows, range(1, 3), notes)
 
 
 def example(report: DataReport) -> Section:
@@ -188,7 +217,11 @@ def example(report: DataReport) -> Section:
 def cleaning(report: DataReport) -> Section:
     """The title and the sentences before `report.clean_command`."""
     notes = [f"This writes a copy without the skipped, repeated and oddly scored {report.noun}s:"]
-    if report.clean_command is None:
+    if report.votes and not report.votes.merged:
+        notes = ["The repeated and contradictory rows are votes, so do not drop them. This merges them:"]
+    elif report.groups:
+        return Section("To clean the data", notes=["Data is cleaned pair by pair. Inspect it without --group-loss."])
+    elif report.clean_command is None:
         notes = ["`prefpad convert` would find nothing to drop."] if report.layout != "token ids" else []
     if report.cut and report.settings and report.layout != "token ids":
         flags = f"--drop overlong --max-length {report.settings.max_length}"
@@ -198,10 +231,7 @@ def cleaning(report: DataReport) -> Section:
 
 
 def example_parts(report: DataReport) -> dict[str, list[Span]]:
-    shown = report.example
-    if report.labels:
-        return {"Prompt": shown.prompt, "Desirable" if shown.chosen else "Undesirable": shown.chosen or shown.rejected}
-    return {"Prompt": shown.prompt, "Chosen": shown.chosen, "Rejected": shown.rejected}
+    return {"Prompt": report.example.prompt} | {part.name: part.spans for part in report.example.parts}
 
 
 def abridged(text: str, ends: int) -> tuple[str, str, str]:
@@ -231,7 +261,7 @@ def _longer_wins(report: DataReport) -> str:
     if not unequal:
         return "In every pair, the replies are equally long."
     return (
-        f"The longer reply wins {share(sizes.chosen_longer, unequal)} of the {counted(unequal, 'pair')} "
+        f"The longer reply wins {share(sizes.chosen_longer, unequal)} of the {counted(unequal, 'comparison' if report.groups else 'pair')} "
         "whose replies differ in length."
     )
 
@@ -259,7 +289,8 @@ def clean_command(report: DataReport, source: str, options: Sequence[str]) -> st
     found = {drops.DUPLICATES: report.duplicates.count, drops.CONTRADICTIONS: report.contradictions.count}
     if report.scores:
         found |= {drops.TIES: report.scores.ties.count, drops.REVERSED: report.scores.reversed.count}
-    kinds = [kind for kind, count in found.items() if count]
+    merges = report.votes is not None and not report.votes.merged
+    kinds = [kind for kind, count in found.items() if count and not merges]
     length = []
     if (
         report.fit
@@ -270,10 +301,11 @@ def clean_command(report: DataReport, source: str, options: Sequence[str]) -> st
         kinds = [*kinds, drops.OVERLONG]
         length = ["--max-length", str(report.settings.max_length)]
     skipped_at_any_length = sum(found.count for found in report.skipped) - (report.lengths.pairs - report.kept)
-    if report.layout == "token ids" or not (kinds or skipped_at_any_length):
+    if report.layout == "token ids" or not (merges or (not report.groups and (kinds or skipped_at_any_length))):
         return None
     name = re.sub(r"[^\w.-]+", "", _ENDINGS.sub("", PurePath(source).name)).strip(".-") or "data"
     source = f"./{source}" if source.startswith("-") and source != "-" else source
     dropping = ["--drop", ",".join(kinds)] if kinds else []
+    dropping += ["--merge-votes"] if merges else []
     output = ["--keep-columns", "all", "-o", f"{name}.clean.jsonl"]
     return shlex.join(["prefpad", "convert", source, *options, *dropping, *length, *output])

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from prefpad.data import Source
 from prefpad.data.counts import PLACES_KEPT, Notices, RowCounts
-from prefpad.data.records import Text, TextExample
+from prefpad.data.records import DataKind, Text, TextExample
 from prefpad.data.repeats import Identity
+from prefpad.data.votes import COMPARED_AGAIN, MERGED, TIE
 from prefpad.encode.backend import Tokenizer
 from prefpad.encode.chat.forms import message_text
 from prefpad.encode.encoder import EncodedExample, Encoder
@@ -19,8 +21,8 @@ from prefpad.errors import PrefPadError
 from prefpad.objectives.kto_weights import suitable_weights
 from prefpad.progress import tracked
 from prefpad.report.example import text_example, token_example
-from prefpad.report.measures import Measures, finding, part_lengths
-from prefpad.report.records import DataReport, Finding, Labels, ShownExample
+from prefpad.report.measures import Measures, agreement, finding, part_lengths
+from prefpad.report.records import DataReport, Finding, GroupCounts, Labels, ShownExample
 
 
 class Survey:
@@ -34,6 +36,7 @@ class Survey:
             strict, skipped=Notices(self.places), cut=Notices(self.places), remarks=Notices(self.places)
         )
         self.labels: Counter[bool | None] = Counter()
+        self.groups = GroupCounts(0, 0, 0, 0)
 
     def in_characters(self) -> DataReport:
         name = self.source.name
@@ -44,7 +47,7 @@ class Survey:
         shown = None
         for read in tracked(self.source.examples(self.counts), f"Reading {name}"):
             self.counts.kept += 1
-            self.labels[read.label] += 1
+            self._keep(read)
             measures.add(read, [_characters(text) for text in (read.prompt, *read.replies)], Identity.of_text(read))
             if shown is None and self.example in (None, read.origin.number):
                 shown = text_example(read)
@@ -69,7 +72,7 @@ class Survey:
         for encoded in tracked(encoder.read(self.source, self.counts), f"Encoding {self.source.name}"):
             if task == "reward":
                 self.counts.kind.require_pairs(self.source.name)
-            self.labels[encoded.fitted.label] += 1
+            self._keep(encoded.fitted)
             sample.add(encoded.fitted, encoded.prompt_key)
             if self.example is None:
                 if shown is None or (shown.fitted is shown.whole and encoded.fitted is not encoded.whole):
@@ -86,15 +89,32 @@ class Survey:
             slots=sample.slots(prompts_repeat=report.prompts < report.lengths.pairs) if packs else None,
         )
 
+    def _keep(self, example: TextExample | TokenExample) -> None:
+        self.labels[example.label] += 1
+        self.groups = GroupCounts(
+            replies=self.groups.replies + len(example.replies),
+            most_replies=max(self.groups.most_replies, len(example.replies)),
+            comparisons=self.groups.comparisons + len(example.comparisons),
+            ties=self.groups.ties + sum(each.target == 0.5 for each in example.comparisons),
+        )
+
+    def _may_hold_votes(self, report: DataReport) -> bool:
+        """Votes take another pass over the data, which most data can do without."""
+        if not report.compares or report.layout == "token ids":
+            return False
+        repeats = report.duplicates.count or report.contradictions.count
+        merged = {MERGED, COMPARED_AGAIN} & self.counts.remarks.counts.keys()
+        return bool(repeats or merged or TIE in self.counts.skipped.counts or "votes" in report.layout.lower())
+
     def _report(self, measures: Measures, example: ShownExample | None) -> DataReport:
         if example is None:
             raise PrefPadError(
-                f"{self.source.name} has no kept pair that starts at line or row {self.example}. Give --example "
+                f"{self.source.name} has no kept {self.counts.kind.noun} that starts at line or row {self.example}. Give --example "
                 "another number, or leave it out to see which rows are skipped."
             )
         counts = self.counts
         sides = self.labels[True], self.labels[False]
-        return DataReport(
+        report = DataReport(
             source=self.source.name,
             layout=counts.layout,
             rows=counts.rows,
@@ -110,7 +130,13 @@ class Survey:
             example=example,
             images=measures.images(),
             labels=Labels(*sides, *(suitable_weights(*sides) or (None, None))) if any(sides) else None,
+            kind=counts.kind,
+            groups=self.groups if counts.kind is DataKind.GROUPS else None,
         )
+        if self._may_hold_votes(report):
+            with suppress(PrefPadError):  # a column that only looks like votes, and that this reading has no use for
+                report = replace(report, votes=agreement(self.source))
+        return report
 
 
 class _MeasuringEncoder(Encoder):

@@ -32,6 +32,7 @@ def print_report(report: DataReport) -> None:
         facts.add_row(Text(name), Text(value))
     _indented(console, facts)
     others = [sections.labels(report.labels)] if report.labels else []
+    others += [sections.votes(report.votes)] if report.votes else []
     others += [sections.images(report, report.images, _PLACES)] if report.images else []
     for section in sections.pairs(report, _PLACES), *others, sections.lengths(report), sections.max_length(report):
         _print_section(console, section, _table(section))
