@@ -12,6 +12,7 @@ import typer
 from prefpad.cli.flags import Flags, with_groups
 from prefpad.cli.options import (
     EncodeOptions,
+    LossOptions,
     ModelOptions,
     SourceArgument,
     SourceOptions,
@@ -34,6 +35,7 @@ def score(
     weights: ModelOptions,
     reading: SourceOptions,
     encoding: Annotated[EncodeOptions, Flags(without=("task",))],
+    loss: Annotated[LossOptions, Flags(only=("group_loss",))],
     references: Annotated[
         list[str] | None,
         typer.Option("--reference", help="The reference for implicit rewards. By default, that of training."),
@@ -84,6 +86,9 @@ def score(
         raise PrefPadError(f"{name} is a language model, whose text has BOS and EOS. Leave --framing out.")
     run = run_settings(name)
     rule = _reward_rule(run.method, method, reference, beta) if head.generates else None
+    if loss.group_loss and rule and rule.settings.get("ld_alpha") is not None:
+        raise PrefPadError("With the run's `ld_alpha`, a reply's reward depends on its pair. Leave --group-loss out.")
+    data = data.read_as(loss.reading("dpo"))
     recorded = None
     if rule and rule.reference is not None and not reference:
         recorded = recorded_reference(name, run, trust_remote_code=remote)

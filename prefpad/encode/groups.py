@@ -40,7 +40,7 @@ def without_replies(
             counts.skipped.add(each, tokens.origin)
         else:
             counts.skip(each, tokens.origin)
-    return _select(tokens, kept, comparisons) if kept else None
+    return select_replies(tokens, kept, comparisons) if kept else None
 
 
 def text_like(example: TextExample, tokens: TokenExample) -> TextExample:
@@ -54,10 +54,10 @@ def tokens_like(whole: TokenExample, fitted: TokenExample) -> TokenExample:
     """The same for an example as it was before it was cut."""
     if whole.places == fitted.places:
         return whole
-    return _select(whole, [_places(whole).index(place) for place in fitted.places], fitted.comparisons)
+    return select_replies(whole, [_places(whole).index(place) for place in fitted.places], fitted.comparisons)
 
 
-def _select(tokens: TokenExample, kept: Sequence[int], comparisons: tuple[Comparison, ...]) -> TokenExample:
+def select_replies(tokens: TokenExample, kept: Sequence[int], comparisons: tuple[Comparison, ...]) -> TokenExample:
     return replace(
         tokens,
         replies=_at(tokens.replies, kept),

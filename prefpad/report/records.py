@@ -171,7 +171,7 @@ class ShownPart:
 
 @dataclass(frozen=True)
 class ShownExample:
-    """`parts` holds all that follows the prompt. `chosen` is the best reply or a desirable one, and `rejected` the worst."""
+    """`parts` is all that follows the prompt. `chosen` is the best or a desirable reply, and `rejected` the worst."""
 
     origin: Origin
     prompt: list[Span]

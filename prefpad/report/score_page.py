@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from prefpad.data.counts import counted
 from prefpad.encode.chat.forms import spelled
 from prefpad.encode.settings import EncodeSettings
 from prefpad.notices import printable
-from prefpad.report.estimates import Estimate, correlation, short_name, ties_score
+from prefpad.report.estimates import Estimate, accuracy, correlation, short_name, ties_score
 from prefpad.report.example import shown_images
 from prefpad.report.page import SHARES, Axis, evenly_spaced, render
 from prefpad.report.scoreboard import TIES, Result, Scoreboard
@@ -29,7 +31,10 @@ def headline(board: Scoreboard) -> str:
         figures.append(f"AUC {found.auc:.3f}")
     basis = "rewards" if board.rewarded else "summed log-probs, which favour short replies"
     line = f"{found.count} {board.noun}s: {', '.join(figures)}, by {basis}."
-    if found.best_of_k and found.ties < found.count:
+    if board.best_first and found.ties < found.count:
+        first = accuracy(np.asarray(board.best_first), np.arange(len(board.best_first)))
+        line += f"\nA best reply comes first in {_share(first)} of {counted(len(board.best_first), 'group')}."
+    elif found.best_of_k and found.ties < found.count:
         prompts = counted(found.contests, "prompt")
         line += f"\nBest-of-K accuracy is {_share(found.best_of_k)}, on {prompts} with several rejected replies."
     if (ties := ties_score(board.ties_rows)) is not None:

@@ -2,6 +2,7 @@
 
 import heapq
 import re
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ class Scoreboard:
         self.unpaired = self.has_margins = self.rewarded = False
         self.first_columns: set[str] = set()
         self.ties_rows: dict[str, tuple[float, float, float]] = {}  # for `estimates.ties_score`
+        self.best_first = array("d")  # for each group
         self._rows = bytearray()
         self._names: dict[str, int] = {}
         self._worst: list[tuple[float, int, ScoredExample]] = []
@@ -54,6 +56,8 @@ class Scoreboard:
         self._rows += np.array(row, _ROW).tobytes()
         if scored.item.row.get("subset") == TIES and not self.unpaired:
             self._add_to_ties(str(scored.item.row.get("id")), record)
+        if scored.best_first is not None:
+            self.best_first.append(scored.best_first)
         if margin < 0:
             push = heapq.heappush if len(self._worst) < SUSPECTS else heapq.heappushpop
             push(self._worst, (-margin, -len(self._rows), scored))

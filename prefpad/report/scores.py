@@ -1,6 +1,7 @@
 """The records of `prefpad score`."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from prefpad.data.layout import lookup
 from prefpad.data.repeats import Identity
 from prefpad.data.values import is_blank, quoted
 from prefpad.encode.encoder import EncodedExample
+from prefpad.encode.groups import select_replies
 from prefpad.encode.saved import RunMethod
 from prefpad.encode.settings import Frame
 from prefpad.errors import PrefPadError
@@ -26,6 +28,7 @@ class ScoredExample(NamedTuple):
     record: dict[str, Any]
     item: EncodedExample
     identity: Identity
+    best_first: float | None = None  # the credit of a whole group, on its first pair
 
 
 def check_column(source: Source, column: str) -> None:
@@ -64,9 +67,26 @@ def score_pairs(
             found["reward"] = method.beta * (found["logp"] - found["ref_logp"])
         ends = np.cumsum([group.replies for group in groups])
         for item, group, end in zip(batch, groups, ends, strict=True):
-            yield _scored(
-                item, {name: values[end - group.replies : end].tolist() for name, values in found.items()}, by
-            )
+            scores = {name: values[end - group.replies : end] for name, values in found.items()}
+            yield from _of_group(item, scores, by) if item.fitted.comparisons else [_scored(item, scores, by)]
+
+
+def _of_group(item: EncodedExample, scores: dict[str, np.ndarray], by: str | None) -> Iterator[ScoredExample]:
+    """Each comparison as a pair. The best replies are those that none beats, and a tie for the top is shared."""
+    comparisons = item.fitted.comparisons
+    rewards = scores["reward" if "reward" in scores else "logp"]
+    on_top = np.flatnonzero(rewards == rewards.max())
+    credit = float(np.isin(on_top, [each.worse for each in comparisons], invert=True).mean())
+    for number, each in enumerate(comparisons):
+        sides = [each.better, each.worse]
+        whole = select_replies(item.whole, sides, ())
+        fitted = whole if item.fitted is item.whole else select_replies(item.fitted, sides, ())
+        text = item.example and replace(
+            item.example, replies=tuple(item.example.replies[at] for at in sides), comparisons=()
+        )
+        pair = replace(item, whole=whole, fitted=fitted, example=text)
+        scored = _scored(pair, {name: values[sides] for name, values in scores.items()}, by)
+        yield scored if number else scored._replace(best_first=credit)
 
 
 def _scored_tokens(group: Group) -> np.ndarray:
@@ -83,7 +103,8 @@ def _token_weights(lengths: list[np.ndarray], method: RunMethod | None) -> np.nd
     return np.concatenate([np.where(np.arange(length) < own.min(), 1.0, alpha) for own in lengths for length in own])
 
 
-def _scored(item: EncodedExample, scores: dict[str, list[float]], by: str | None) -> ScoredExample:
+def _scored(item: EncodedExample, found: dict[str, np.ndarray], by: str | None) -> ScoredExample:
+    scores = {name: values.tolist() for name, values in found.items()}
     tokens, origin = item.fitted, item.fitted.origin
     if not np.isfinite(list(scores.values())).all():
         raise PrefPadError(f"{origin}: the score is not finite. Use --dtype bfloat16 or float32.")

@@ -260,9 +260,9 @@ def _longer_wins(report: DataReport) -> str:
     unequal = sizes.chosen_longer + sizes.rejected_longer
     if not unequal:
         return "In every pair, the replies are equally long."
+    compared = counted(unequal, "comparison" if report.groups else "pair")
     return (
-        f"The longer reply wins {share(sizes.chosen_longer, unequal)} of the {counted(unequal, 'comparison' if report.groups else 'pair')} "
-        "whose replies differ in length."
+        f"The longer reply wins {share(sizes.chosen_longer, unequal)} of the {compared} whose replies differ in length."
     )
 
 

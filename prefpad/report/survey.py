@@ -109,8 +109,8 @@ class Survey:
     def _report(self, measures: Measures, example: ShownExample | None) -> DataReport:
         if example is None:
             raise PrefPadError(
-                f"{self.source.name} has no kept {self.counts.kind.noun} that starts at line or row {self.example}. Give --example "
-                "another number, or leave it out to see which rows are skipped."
+                f"{self.source.name} has no kept {self.counts.kind.noun} that starts at line or row {self.example}. "
+                "Give --example another number, or leave it out to see which rows are skipped."
             )
         counts = self.counts
         sides = self.labels[True], self.labels[False]

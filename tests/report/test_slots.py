@@ -23,6 +23,8 @@ def test_one_batch_is_counted_exactly(report, model):
         "padded": 20,
         "packed": 9,
         "grouped": None,
+        "as_groups": None,
+        "as_pairs": None,
     }
 
 
