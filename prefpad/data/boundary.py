@@ -17,6 +17,7 @@ _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 # The words with which some template calls on the assistant.
 _CALL = re.compile(r"(?i)(\[/INST\]|[|｜]>\w*|<fim_middle>|<start_of_turn>model|###\s*\w+:|\bassistant:)\s*\Z")
 ENDING_CHARS = 32
+CHANCE_CHARS = 100  # replies may share a shorter start by chance
 
 
 def is_transcript(text: str) -> bool:

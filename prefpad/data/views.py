@@ -111,7 +111,9 @@ def _group(rows: list[Values], layout: DataLayout, origin: Origin) -> Iterator[O
     """A reply that is of no use is counted once, and the others go on without it."""
     contest = contest_of(rows, layout)
     flaws = {index: flaw for index, reply in enumerate(contest.replies) if (flaw := _own_flaw(reply))}
-    yield from flaws.values()
+    # Side by side, a row with fewer replies leaves the other columns empty.
+    absent = [index for index, reply in enumerate(contest.replies) if layout.labels and reply[:3] == (None, None, None)]
+    yield from (flaw for index, flaw in flaws.items() if index not in absent)
     usable = [index for index in range(len(contest.replies)) if index not in flaws]
     matches = [each for each in contest.outcomes if isinstance(each, Match)]
     matches = [each for each in matches if each.better not in flaws and each.worse not in flaws]

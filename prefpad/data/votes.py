@@ -12,7 +12,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from prefpad.data.boundary import is_transcript
+from prefpad.data.boundary import CHANCE_CHARS, is_transcript
 from prefpad.data.counts import RowCounts
 from prefpad.data.json_columns import stood_joined
 from prefpad.data.records import VOTES, Comparison, Reading, Text, TextExample
@@ -129,8 +129,8 @@ def group_key(example: TextExample) -> Hashable:
     """What the examples of one group have in common. None for one that is a group by itself."""
     prompt = example.prompt
     # Two whole texts may start alike by chance, and so may those of the next row.
-    has_none = isinstance(prompt, str) and (is_blank(prompt) or (stood_joined(example) and not is_transcript(prompt)))
-    if has_none or example.rejected_images:
+    by_chance = isinstance(prompt, str) and len(prompt) < CHANCE_CHARS and not is_transcript(prompt)
+    if (by_chance and (is_blank(prompt) or stood_joined(example))) or example.rejected_images:
         return None
     return Identity.of_text(replace(example, replies=("", ""))).prompt, example.task
 

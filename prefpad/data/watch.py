@@ -2,7 +2,7 @@
 
 import re
 
-from prefpad.data.boundary import is_transcript
+from prefpad.data.boundary import CHANCE_CHARS, is_transcript
 from prefpad.data.counts import Notices
 from prefpad.data.layout import QUESTION_ROLES, DataLayout, lookup
 from prefpad.data.messages import text_or_messages
@@ -22,7 +22,6 @@ _ENDINGS = "png|jpe?g|webp|gif|bmp|tiff?|avif|mp4|mov|webm|mkv|avi|mp3|wav|flac|
 _MEDIA = re.compile(rf"(?i)data:(image|audio|video)/|(\S*[/\\].{{0,200}}|\S+)\.({_ENDINGS})(\?\S*)?$")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d [-+\d:.]+")
 _ID_CHARS = 200  # a longer word is content, such as an image in Base64
-_CHANCE_CHARS = 100  # replies may share a shorter start by chance
 
 
 class PromptWatch:
@@ -47,7 +46,7 @@ class PromptWatch:
         by_chance = (
             isinstance(prompt, str)
             and not (layout.prompt_columns or is_whole_text)
-            and len(prompt) < _CHANCE_CHARS
+            and len(prompt) < CHANCE_CHARS
             and not is_transcript(prompt)
         )
         if (is_empty or by_chance) and layout.given.isdisjoint(QUESTION_ROLES):

@@ -81,7 +81,7 @@ def _shown(example: TextExample | TokenExample, prompt: list[Span], replies: lis
         met = np.bincount(
             [index for each in example.comparisons for index in (each.better, each.worse)], minlength=len(won)
         )
-        order.sort(key=lambda index: -won[index] / max(met[index], 1))
+        order.sort(key=lambda index: -float(won[index]) / (met[index] or 1))
         names = [f"Reply {index + 1}, wins {won[index]:.3g} of {met[index]}" for index in range(len(replies))]
     elif len(replies) == 1:
         names = [{None: "Reply", True: "Desirable", False: "Undesirable"}[example.label]]

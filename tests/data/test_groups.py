@@ -30,6 +30,9 @@ RANKINGS = {
     "ranks": [{"prompt": "Q", "responses": ["b", "a", "c"], "ranks": [2, 1, 3]}],
     "objects": [{"prompt": "Q", "answers": [{"answer": text, "rank": at} for at, text in enumerate("abc")]}],
     "side by side": [{**SIDES, "response_c": "c", "score_a": 3, "score_b": 2, "score_c": 1}],
+    "with an empty column": [
+        {**SIDES, "response_c": "c", "response_d": None, "rank_a": 1, "rank_b": 2, "rank_c": 3, "rank_d": None}
+    ],
     "a row each": [{"prompt": "Q", "response": text, "score": -at} for at, text in enumerate("abc")],
     "sampled": [{"prompt": "Q", "replies": [*"abc"], "scores": [3, 2, 1], "finish_reasons": ["stop"] * 3}],
     "pairs": [pair("a", "b"), pair("a", "c"), pair("b", "c")],
