@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from prefpad.devices import Topology, apply_device_env, device_env
     from prefpad.models.runs import load_run
     from prefpad.objectives.custom import ScoredPairs
-    from prefpad.trainers.config import PrefPadDPOConfig, PrefPadKTOConfig, PrefPadRewardConfig
+    from prefpad.trainers.config import PrefPadDPOConfig, PrefPadKTOConfig, PrefPadRewardConfig, PrefPadSFTConfig
     from prefpad.trainers.dpo import PrefPadDPOTrainer
     from prefpad.trainers.kto import PrefPadKTOTrainer
     from prefpad.trainers.reward import PrefPadRewardTrainer
+    from prefpad.trainers.sft import PrefPadSFTTrainer
 
 __version__ = "0.1.0"
 
@@ -30,6 +31,8 @@ __all__ = [
     "PrefPadKTOTrainer",
     "PrefPadRewardConfig",
     "PrefPadRewardTrainer",
+    "PrefPadSFTConfig",
+    "PrefPadSFTTrainer",
     "ScoredPairs",
     "Topology",
     "apply_device_env",
@@ -46,6 +49,8 @@ _HOMES = {
     "PrefPadKTOTrainer": "trainers.kto",
     "PrefPadRewardConfig": "trainers.config",
     "PrefPadRewardTrainer": "trainers.reward",
+    "PrefPadSFTConfig": "trainers.config",
+    "PrefPadSFTTrainer": "trainers.sft",
     "ScoredPairs": "objectives.custom",
     "Topology": "devices",
     "apply_device_env": "devices",

@@ -52,14 +52,15 @@ def library_methods(overrides: type, *, with_reference: bool) -> list[str]:
 
 def overridden(trainer: Trainer, *names: str) -> list[str]:
     """Those of the trainer's methods that the user's code has replaced, in a subclass or on the object."""
-    libraries = ("prefpad", "trl", "transformers")
+    libraries = ("prefpad", "trl", "transformers", "builtins")
     classes = [kind for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] not in libraries]
     return [name for name in names if any(name in vars(owner) for owner in (trainer, *classes))]
 
 
 def detached_trainer(trainer: Trainer) -> Trainer:
     """A copy on which TRL's loss runs alone on the host, finds the reference in the batch, and leaves no trace."""
-    alone = SimpleNamespace(device="cpu", gather=lambda tensor: tensor, gather_for_metrics=lambda tensor: tensor)
+    alone = SimpleNamespace(device="cpu", parallelism_config=None)
+    alone.gather = alone.gather_for_metrics = lambda tensor: tensor
     detached = copy.copy(trainer)
     vars(detached).update(accelerator=alone, precompute_ref_logps=True, _metrics=defaultdict(lambda: defaultdict(list)))
     return detached
@@ -174,25 +175,38 @@ def training_only(model: nn.Module, kept: Collection[nn.Module], *, kernels: boo
 
 def metrics_snapshot(trainer: Trainer) -> Callable[[], None]:
     """A function that takes TRL's running metrics back to where they are now."""
-    saved = {mode: {key: list(values) for key, values in kept.items()} for mode, kept in trainer._metrics.items()}
+    saved = copy.deepcopy(trainer._metrics)
     tokens = trainer._total_train_tokens
 
     def restore() -> None:
-        for mode, kept in saved.items():
-            trainer._metrics[mode] = defaultdict(list, {key: list(values) for key, values in kept.items()})
+        trainer._metrics.update(copy.deepcopy(saved))
         trainer._total_train_tokens = tokens
 
     return restore
 
 
-def record_metrics(trainer: Trainer, metrics: Mapping[str, float]) -> None:
-    """Add a micro-batch's metrics to what TRL logs next. Its `num_tokens` go into a running total."""
-    tokens = round(metrics["num_tokens"])
+class _Pooled(list[float]):
+    """Stands for a metric's values since the last log, of which TRL takes the mean. It holds their weighted mean."""
+
+    total = count_of_items = 0.0
+
+    def add(self, total: float, count: float) -> None:
+        self.total += total
+        self.count_of_items += count
+        self[:] = [self.total / self.count_of_items]
+
+
+def record_metrics(trainer: Trainer, metrics: Mapping[str, tuple[float, float]], *, pooled: bool) -> None:
+    """Add a micro-batch's totals and counts to what TRL logs next. Its `num_tokens` go into a running total."""
     running = trainer._metrics["train" if trainer.model.training else "eval"]
-    for name, value in metrics.items():
-        running[name].append(value)
-    trainer._total_train_tokens += tokens // trainer._tp_size if trainer.model.training else 0
-    running["num_tokens"] = [trainer._total_train_tokens]
+    for name, (total, count) in metrics.items():
+        if name == "num_tokens":
+            trainer._total_train_tokens += round(total) // trainer._tp_size if trainer.model.training else 0
+            running[name] = [trainer._total_train_tokens]
+        elif pooled:
+            running.setdefault(name, _Pooled()).add(total, count)
+        else:
+            running[name].append(total / count)
 
 
 def name_method(trainer: Trainer, name: str, paper: Mapping[str, str]) -> None:

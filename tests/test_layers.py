@@ -70,7 +70,7 @@ def test_no_class_or_type_name_is_defined_twice():
 
 def test_only_the_trainer_classes_reach_all_of_a_trainers_parts():
     reaching = {m for m, tree in MODULES.items() if any(getattr(n, "attr", "") == "_parts" for n in ast.walk(tree))}
-    assert reaching == {f"prefpad.trainers.{name}" for name in ("base", "trl", "dpo", "kto", "reward")}
+    assert reaching == {f"prefpad.trainers.{name}" for name in ("base", "trl", "dpo", "kto", "reward", "sft")}
 
 
 @pytest.mark.slow

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from prefpad.encode.images import ImageEncoder
     from prefpad.encode.tokens import TokenExample
 
+COMPARISONS = "comparisons"  # in `Group.values`: rows as `data.records.Comparison` has them
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
@@ -94,5 +96,6 @@ def groups_of(
         for reply in range(len(example.replies)):
             for ids, targets in example.samples(reply):
                 samples.append(Sample(ids, targets, reply).showing(shown and shown.of_sample(reply, ids), 0))
-        groups.append(Group(samples, example.origin, example.kind.noun, values=example.numbers))
+        values: Mapping[str, Any] = {COMPARISONS: example.comparisons} if example.comparisons else example.numbers
+        groups.append(Group(samples, example.origin, example.kind.noun, values=values))
     return groups

@@ -65,14 +65,10 @@ class DataKind(StrEnum):
     GROUPS = "groups"  # any number of replies, and comparisons among them
     SUPERVISED = "supervised"  # one reply to imitate
 
-    @property
-    def noun(self) -> str:
-        return {DataKind.PAIRS: "pair", DataKind.GROUPS: "group"}.get(self, "example")
-
-    @property
-    def sides(self) -> tuple[str, ...]:
-        """The names of the replies, as in TRL's columns. Those of a group have none."""
-        return {DataKind.PAIRS: ("chosen", "rejected"), DataKind.GROUPS: ()}.get(self, ("completion",))
+    def __init__(self, kind: str) -> None:
+        self.noun = {"pairs": "pair", "groups": "group"}.get(kind, "example")
+        # The names of the replies, as in TRL's columns. Those of a group have none.
+        self.sides: tuple[str, ...] = {"pairs": ("chosen", "rejected"), "groups": ()}.get(kind, ("completion",))
 
     def require_pairs(self, where: object) -> None:
         if self is DataKind.UNPAIRED:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefpad.core.groups import Group
+from prefpad.data.records import DataKind
 from prefpad.engine.passes import Scores, upload
 
 REFERENCE = "reference"  # in `Group.per_reply`: reference log-probs that were computed beforehand
@@ -30,26 +31,31 @@ class Together(Enum):
 class Metric(NamedTuple):
     """A figure for the log. Each column has an entry for each of `owners`, which numbers the micro-batch's groups.
 
-    The columns of all ranks are joined, and `combine` makes the figure of them on the host. None leaves it out.
+    The columns of all ranks are joined on the host, where `combine` gives a total and the count to divide it by. With a
+    count of 0, the figure is left out.
     """
 
     columns: tuple[Tensor | np.ndarray, ...]
     owners: np.ndarray
-    combine: Callable[..., float | None]
+    combine: Callable[..., tuple[float, float]]
 
 
 def mean(totals: Tensor, owners: np.ndarray, counts: np.ndarray | None = None) -> Metric:
     """The sum of `totals` over that of `counts`, which are all 1 unless given."""
-    return Metric((totals, np.ones(len(owners)) if counts is None else counts), owners, ratio)
+    return Metric((totals, np.ones(len(owners)) if counts is None else counts), owners, sums)
 
 
-def ratio(totals: np.ndarray, counts: np.ndarray) -> float | None:
-    return totals.sum() / counts.sum() if counts.any() else None
+def sums(totals: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    return totals.sum(), counts.sum()
 
 
 class Loss(NamedTuple):
     total: Tensor  # summed, and so yet to be divided by the objective's `count`
     metrics: dict[str, Metric]
+    balance: Tensor | float = 0.0  # a mixture of experts' weighted load-balancing loss, which is a mean already
+
+    def mean(self, count: int) -> Tensor:
+        return self.total / max(count, 1) + self.balance
 
 
 @dataclass(frozen=True)
@@ -153,8 +159,6 @@ class Objective:
     aux_loss_enabled: bool = False  # whether a mixture of experts' load-balancing loss is added
     router_aux_loss_coef: float = 0.0
 
-    replies: ClassVar[int] = 2  # the rows that a group has in TRL's batch
-    noun: ClassVar[str] = "pair"  # what a group is called
     divides_by_step: ClassVar[bool] = False  # whether the loss is a mean over the step, and not over each micro-batch
     may_couple: ClassVar[bool] = False  # whether `together` is a guess, which the gradients have to confirm
 
@@ -162,6 +166,11 @@ class Objective:
     def name(self) -> str:
         """As a saved run records it."""
         return type(self).__name__.lower()
+
+    @property
+    def kind(self) -> DataKind:
+        """The examples that it reads."""
+        return DataKind.PAIRS
 
     @property
     def in_trl(self) -> bool:
@@ -197,6 +206,11 @@ class Objective:
         return Together.MICRO_BATCH if self.coupling else Together.GROUP
 
     @property
+    def pools_metrics(self) -> bool:
+        """Whether a logged figure is the mean over all items since the last, and not over micro-batches as in TRL."""
+        return False
+
+    @property
     def movable(self) -> bool:
         """Whether the step's loss stays the same when a group moves to another micro-batch."""
         return self.coupling is None and self.unknown is None
@@ -213,6 +227,10 @@ class Objective:
         """Sums that the loss needs from all ranks. They may read only the samples that need no gradient."""
         return None
 
+    def rewards(self, scored: Scored) -> Tensor | None:
+        """For each reply, the score by which the log compares it with others."""
+        return None
+
     def reference_logps(self, scored: Scored) -> Tensor:
         """For each reply, what is stored if the reference is run beforehand."""
         return scored.ref_logps
@@ -221,11 +239,11 @@ class Objective:
         raise NotImplementedError
 
     def __call__(self, scored: Scored) -> Loss:
-        total, metrics = self.loss(scored)
+        loss = self.loss(scored)
         groups = np.arange(len(scored.groups))
         tokens = [sum(len(sample.ids) for sample in group.samples if sample.needs_gradient) for group in scored.groups]
-        metrics["num_tokens"] = Metric((np.array(tokens),), groups, np.sum)
-        if self.aux_loss_enabled and (balance := scored.policy.aux_loss) is not None:
-            total = total + self.count(scored.groups) * self.router_aux_loss_coef * balance[0]
-            metrics["aux_loss"] = mean(balance.expand(len(groups)), groups)
-        return Loss(total, metrics)
+        loss.metrics["num_tokens"] = Metric((np.array(tokens),), groups, lambda tokens: (tokens.sum(), 1))
+        if not self.aux_loss_enabled or (balance := scored.policy.aux_loss) is None:
+            return loss
+        loss.metrics["aux_loss"] = mean(balance.expand(len(groups)), groups)
+        return loss._replace(balance=self.router_aux_loss_coef * balance[0])

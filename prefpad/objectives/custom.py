@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +15,9 @@ from prefpad.data.values import is_missing, quoted
 from prefpad.engine.passes import upload
 from prefpad.errors import PrefPadError
 from prefpad.objectives.base import GIVEN, take
-from prefpad.objectives.pairs import Figures, Pairs, Preference
+from prefpad.objectives.dpo import Preference
+from prefpad.objectives.pairs import Comparing, Figures, Pairs
+from prefpad.objectives.reward import Reward
 
 PADDED_IDS = "padded_ids"  # in `Group.per_reply`: the reply's row of the batch
 COLUMNS = "columns"  # in `Group.values`: the row of the data that the group came from
@@ -76,15 +78,31 @@ class Replies:
 
 
 @dataclass(frozen=True)
-class ScoredPairs:
+class Rewards:
+    """The chosen or the rejected side of a reward model's micro-batch.
+
+    Attributes:
+        rewards: `[pairs]`, the model's output.
+        lengths: `[pairs]`, the tokens of the prompt and the reply together.
+    """
+
+    rewards: Tensor
+    lengths: Tensor
+
+
+SideOfPairs = TypeVar("SideOfPairs", Replies, Rewards)
+
+
+@dataclass(frozen=True)
+class ScoredPairs(Generic[SideOfPairs]):
     """The one argument of a `loss_fn`."""
 
-    chosen: Replies
-    rejected: Replies
+    chosen: SideOfPairs
+    rejected: SideOfPairs
     _groups: Sequence[Group] = field(default=(), repr=False)  # each pair's
 
     def __len__(self) -> int:
-        return len(self.chosen.mask)
+        return len(self.chosen.lengths)
 
     @property
     def rows(self) -> Sequence[Mapping[str, Any]]:
@@ -100,35 +118,55 @@ class ScoredPairs:
         """`[pairs]`, a column of the data as floats beside the scores. A row with no value gets `default`."""
         located = zip(self.rows, self._groups, strict=True)
         values = [_number(row, group.origin, column, default) for row, group in located]
-        return upload(self.chosen.mask.device, np.array(values, dtype=np.float32))[0]
+        return upload(self.chosen.lengths.device, np.array(values, dtype=np.float32))[0]
 
 
-LossFn = Callable[[ScoredPairs], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
+LossFn = Callable[[ScoredPairs[Any]], Tensor | tuple[Tensor, Mapping[str, Tensor | float]]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Custom(Preference):
+class _UsersLoss(Comparing):
     """The function may couple a micro-batch's pairs, so none is moved to another rank."""
 
     function: LossFn = field(metadata=GIVEN)
-    reference_free: bool = field(default=False, metadata=GIVEN)
     may_couple: ClassVar[bool] = True
-
-    @property
-    def name(self) -> str:
-        return "custom"
 
     @property
     def in_trl(self) -> bool:
         return False
 
     @property
-    def reward(self) -> str:
-        return "logps" if self.reference_free else "log_ratios"
-
-    @property
     def movable(self) -> bool:
         return False
+
+    def call(
+        self, pairs: Pairs, side: Callable[..., SideOfPairs], per_reply: Sequence[Tensor]
+    ) -> tuple[Tensor, Figures]:
+        chosen = side(*map(pairs.chosen.of, per_reply))
+        rejected = side(*map(pairs.rejected.of, per_reply))
+        groups = [pairs.scored.groups[owner] for owner in pairs.owners]
+        return _checked(self.function(ScoredPairs(chosen, rejected, groups)), pairs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomReward(_UsersLoss, Reward):
+    def pair_losses(self, pairs: Pairs) -> tuple[Tensor, Figures]:
+        scored = pairs.scored
+        lengths = np.array([len(sample.ids) for sample in samples_of(scored.groups)])
+        return self.call(pairs, Rewards, [scored.policy.values.float(), scored.tensor(lengths)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Custom(_UsersLoss, Preference):
+    reference_free: bool = field(default=False, metadata=GIVEN)
+
+    @property
+    def name(self) -> str:
+        return "custom"
+
+    @property
+    def reward(self) -> str:
+        return "logps" if self.reference_free else "log_ratios"
 
     def pair_losses(self, pairs: Pairs) -> tuple[Tensor, Figures]:
         scored = pairs.scored
@@ -138,9 +176,7 @@ class Custom(Preference):
         fields = [take(scored.policy.values, layout), layout < len(columns), scored.tensor(ids)]
         if self.has_reference:
             fields.append(scored.ref_logps if scored.reference is None else take(scored.reference, layout))
-        chosen, rejected = (Replies(*map(side.of, fields)) for side in (pairs.chosen, pairs.rejected))
-        given = ScoredPairs(chosen, rejected, [scored.groups[owner] for owner in pairs.owners])
-        return _checked(self.function(given), pairs)
+        return self.call(pairs, Replies, fields)
 
 
 def _checked(result: object, pairs: Pairs) -> tuple[Tensor, Figures]:
@@ -151,7 +187,7 @@ def _checked(result: object, pairs: Pairs) -> tuple[Tensor, Figures]:
             f"[{len(pairs.owners)}], alone or with a dict of metrics. The trainer takes the mean."
         )
     if pairs.scored.policy.values.requires_grad and not losses.requires_grad:
-        raise PrefPadError("The result of `loss_fn` has no gradient. Compute it from `logps` or `token_logps`.")
+        raise PrefPadError("The result of `loss_fn` has no gradient. Compute it from the model's scores.")
     return losses, {name: _for_each_pair(name, value, losses) for name, value in own.items()}
 
 

@@ -4,15 +4,15 @@ That is estimated from a second reply in each group, which is another example's 
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prefpad.core.groups import Group
+from prefpad.data.records import DataKind
 from prefpad.errors import PrefPadError
-from prefpad.objectives.base import Loss, Metric, Objective, Scored, mean, ratio
+from prefpad.objectives.base import Loss, Metric, Objective, Scored, mean, sums
 from prefpad.objectives.pairs import Side
 
 KTO_LOSSES = ("kto", "apo_zero_unpaired")  # the second (arXiv 2408.06266) has no KL term
@@ -24,8 +24,10 @@ class KTO(Objective):
     beta: float = 0.1
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
-    replies: ClassVar[int] = 1
-    noun: ClassVar[str] = "example"
+
+    @property
+    def kind(self) -> DataKind:
+        return DataKind.UNPAIRED
 
     @property
     def unknown(self) -> str | None:
@@ -50,6 +52,9 @@ class KTO(Objective):
         log_ratios = Side(scored, scored.firsts + 1).log_ratios.detach()
         return torch.stack([log_ratios, torch.ones_like(log_ratios)]).sum(-1)
 
+    def rewards(self, scored: Scored) -> Tensor:
+        return self.beta * (scored.logps - scored.ref_logps)
+
     def loss(self, scored: Scored) -> Loss:
         own = Side(scored, scored.firsts)
         labels = np.array([group.values["label"] for group in scored.groups], dtype=bool)
@@ -67,16 +72,16 @@ class KTO(Objective):
         ones = np.ones(len(labels))
         metrics = {"kl": mean(kl.expand(len(labels)), groups), "entropy": mean(entropy, groups, tokens)}
         for side, among in (("chosen", labels), ("rejected", ~labels)):
-            metrics[f"logits/{side}"] = Metric((logits, tokens, among), groups, _ratio_among)
-            metrics[f"rewards/{side}"] = Metric((rewards, ones, among), groups, _ratio_among)
-            metrics[f"logps/{side}"] = Metric((own.logps, ones, among), groups, _ratio_among)
+            metrics[f"logits/{side}"] = Metric((logits, tokens, among), groups, _sums_among)
+            metrics[f"rewards/{side}"] = Metric((rewards, ones, among), groups, _sums_among)
+            metrics[f"logps/{side}"] = Metric((own.logps, ones, among), groups, _sums_among)
         metrics["rewards/margins"] = Metric((rewards, labels), groups, _margin)
         return metrics
 
 
-def _ratio_among(totals: np.ndarray, counts: np.ndarray, among: np.ndarray) -> float | None:
-    return ratio(totals[among], counts[among])
+def _sums_among(totals: np.ndarray, counts: np.ndarray, among: np.ndarray) -> tuple[float, float]:
+    return sums(totals[among], counts[among])
 
 
-def _margin(rewards: np.ndarray, labels: np.ndarray) -> float | None:
-    return rewards[labels].mean() - rewards[~labels].mean() if labels.any() and not labels.all() else None
+def _margin(rewards: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    return (rewards[labels].mean() - rewards[~labels].mean(), 1) if labels.any() and not labels.all() else (0, 0)

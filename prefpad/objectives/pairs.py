@@ -1,39 +1,21 @@
-"""Losses that compare two replies at a time. A formula gets `Pairs` and the settings, and gives each pair's loss."""
+"""What the losses that compare replies have in common: pairs, their groups, soft labels and weights."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from prefpad.core.groups import Group
-from prefpad.objectives.base import GIVEN, IN_REPLY, Loss, Metric, Objective, Scored, mean, take
+from prefpad.core.groups import COMPARISONS, Group
+from prefpad.data.records import Comparison, DataKind
+from prefpad.errors import PrefPadError
+from prefpad.objectives.base import Loss, Metric, Objective, Scored, mean, take
 
-SIMPO_GAMMA = 0.5
-_LARGEST_EXPONENT = 80.0  # fp32 overflows a little above
-
-
-def _alpha_divergence(log_ratios: Tensor, alpha: float) -> Tensor:
-    if abs(alpha - 1) < 1e-6:
-        return log_ratios
-    return torch.expm1(((alpha - 1) * log_ratios).clamp(max=_LARGEST_EXPONENT)) / (alpha - 1)
-
-
-# f-DPO (arXiv 2309.16240) rewards a reply by the derivative of f at its probability ratio. Each is 0 at a ratio of 1.
-DIVERGENCES: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "reverse_kl": lambda log_ratios, alpha: log_ratios,
-    "forward_kl": lambda log_ratios, alpha: -torch.expm1(-log_ratios),
-    "js_divergence": lambda log_ratios, alpha: math.log(2) - F.softplus(-log_ratios),
-    "alpha_divergence": _alpha_divergence,
-}
+GROUP_LOSSES = ("pairs", "plackett_luce")
 
 Figures = Mapping[str, Tensor]  # metrics with a value for each pair
-Formula = Callable[["Pairs", "Preference"], Tensor | tuple[Tensor, Figures]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +25,7 @@ class Side:
     scored: Scored
     replies: np.ndarray
     token_weights: np.ndarray | None = None
+    shares: np.ndarray | None = None  # of each pair in its group's loss
 
     def of(self, per_reply: Tensor) -> Tensor:
         return per_reply.index_select(0, self._index)
@@ -77,7 +60,7 @@ class Side:
         if with_prompt:
             logps = take(scored.policy.values, scored.layout(np.ones_like(scored.in_reply))).sum(-1)
             tokens = np.bincount(scored.reply_of_score, minlength=len(tokens))
-        return -self.of(logps) * (len(self.replies) / max(tokens[self.replies].sum(), 1))
+        return -self.of(logps) / (np.average(tokens[self.replies], weights=self.shares) or 1)
 
     @cached_property
     def _index(self) -> Tensor:
@@ -90,20 +73,24 @@ class Side:
 
 @dataclass(frozen=True)
 class Pairs:
+    """All of a micro-batch's comparisons. Each array has an entry for every pair."""
+
     chosen: Side
     rejected: Side
+    targets: np.ndarray  # the share of the votes that the chosen reply has
+    weights: np.ndarray
+    margins: np.ndarray
 
     @classmethod
     def of(cls, scored: Scored, ld_alpha: float | None = None) -> "Pairs":
-        """With `ld_alpha`, the tokens by which a reply is longer than the other count only that much (LD-DPO)."""
-        better = scored.firsts
-        worse = scored.firsts + 1
-        weights = None
-        if ld_alpha is not None:
-            shared = np.minimum(scored.lengths[better], scored.lengths[worse])
-            within = np.arange(scored.lengths.max(initial=1)) < shared[:, None]
-            weights = np.where(within, 1, ld_alpha).astype(np.float32)
-        return cls(Side(scored, better, weights), Side(scored, worse, weights))
+        listed = [_comparisons(group) for group in scored.groups]
+        counts = np.array(list(map(len, listed)))
+        table = np.concatenate(listed)
+        better, worse = table[:, :2].T.astype(np.int64) + np.repeat(scored.firsts, counts)
+        token_weights = length_weights(scored, np.minimum(scored.lengths[better], scored.lengths[worse]), ld_alpha)
+        shares = np.repeat(1 / counts, counts)
+        sides = [Side(scored, replies, token_weights, shares) for replies in (better, worse)]
+        return cls(sides[0], sides[1], *table[:, 2:].T.astype(np.float32))
 
     @property
     def scored(self) -> Scored:
@@ -114,149 +101,131 @@ class Pairs:
         """Each pair's group."""
         return self.scored.owners[self.chosen.replies]
 
+    def swapped(self) -> "Pairs":
+        return Pairs(self.rejected, self.chosen, 1 - self.targets, self.weights, -self.margins)
+
+    def total(self, losses: Tensor) -> Tensor:
+        """The sum over the groups of the mean of each one's weighted pair losses."""
+        factors = (self.weights * self.chosen.shares).astype(np.float32)
+        return losses.sum() if (factors == 1).all() else (losses * self.scored.tensor(factors)).sum()
+
     def means(self, figures: Figures) -> dict[str, Metric]:
         return {name: mean(values, self.owners) for name, values in figures.items()}
 
-    def comparing(self, chosen: Tensor, rejected: Tensor, compare: Callable[..., np.ndarray]) -> Metric:
-        return Metric((chosen, rejected), self.owners, lambda *sides: compare(*sides).mean())
+
+def length_weights(scored: Scored, shared: np.ndarray, ld_alpha: float | None) -> np.ndarray | None:
+    """LD-DPO (arXiv 2409.06411): a reply's tokens beyond the length that it `shared` with another count `ld_alpha`."""
+    if ld_alpha is None:
+        return None
+    return np.where(np.arange(scored.lengths.max(initial=1)) < shared[:, None], 1, ld_alpha).astype(np.float32)
 
 
-class Paper(NamedTuple):
-    """What a model card says of a method, and the settings that the method reads beside `beta`."""
-
-    name: str
-    title: str
-    arxiv: str
-    settings: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class PairLoss:
-    """A row of the table of losses. A reply's reward is `beta` times the attribute `reward` of its `Side`."""
-
-    formula: Formula
-    reward: Literal["log_ratios", "logps", "mean_logps"] = "log_ratios"  # only the first needs a reference
-    in_trl: bool = False
-    sorts: bool = False  # whether it sorts a micro-batch's pairs, so that each one's gradient depends on the others
-    has_nll: Callable[["Preference"], bool] = lambda settings: False  # which is a mean over the micro-batch's tokens
-    scores_prompt: bool = False
-    paper: Paper | None = None
+def _comparisons(group: Group) -> np.ndarray:
+    if COMPARISONS in group.values:
+        return np.array(group.values[COMPARISONS])
+    numbers = {name: group.values[name] for name in Comparison._field_defaults if name in group.values}
+    return np.array([Comparison(0, 1, **numbers)])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preference(Objective):
-    """The weighted sum of some losses of the `table`, over a language model's log-probs."""
+class Comparing(Objective):
+    """A loss over each group's comparisons. A plain pair is a group that has one."""
 
-    table: Mapping[str, PairLoss] = field(repr=False, metadata=GIVEN)
-    loss_types: Sequence[str] = ("sigmoid",)
-    loss_weights: Sequence[float] | None = None
-    beta: float = 0.1
-    label_smoothing: float = 0.0
-    ld_alpha: float | None = None
-    use_weighting: bool = False
-    f_divergence_type: str = "reverse_kl"
-    f_alpha_divergence_coef: float = 0.5
-    discopop_tau: float = 0.05
-    simpo_gamma: float = SIMPO_GAMMA
-    cpo_alpha: float | None = None
-    predicts_prompts: bool = field(default=False, metadata=GIVEN)  # an encoder does not
-    image_token: int | None = field(default=None, metadata=GIVEN)  # a prompt that holds one is not predicted
+    group_loss: str | None = None
+    soft_labels: bool = False
+    weight_column: str | None = None
 
     @property
-    def losses(self) -> list[PairLoss]:
-        return [self.table[name] for name in self.loss_types if name in self.table]
-
-    @property
-    def reward(self) -> str:
-        return next((loss.reward for loss in self.losses), "log_ratios")
-
-    @property
-    def name(self) -> str:
-        return "dpo" if self.has_reference else self.loss_types[0]
+    def kind(self) -> DataKind:
+        return DataKind.GROUPS if self.group_loss else DataKind.PAIRS
 
     @property
     def in_trl(self) -> bool:
-        return all(loss.in_trl for loss in self.losses)
+        return not (self.group_loss or self.soft_labels or self.weight_column)
 
     @property
-    def unknown(self) -> str | None:
-        return next((name for name in self.loss_types if name not in self.table), None) or (
-            None if self.f_divergence_type in DIVERGENCES else self.f_divergence_type
-        )
-
-    @property
-    def has_reference(self) -> bool:
-        return self.reward == "log_ratios"
-
-    @property
-    def logs_mean(self) -> bool:
-        return self.reward == "mean_logps"
-
-    @property
-    def coupling(self) -> str | None:
-        for name in self.loss_types:
-            if name in self.table and self.table[name].sorts:
-                return f"the {name!r} loss sorts the pairs of a batch"
-        if self.use_weighting and "sft" in self.loss_types:
-            return "`use_weighting` scales the 'sft' loss by the whole batch's weights"
-        return super().coupling
-
-    @property
-    def movable(self) -> bool:
-        return super().movable and not any(loss.has_nll(self) for loss in self.losses)
+    def pools_metrics(self) -> bool:
+        return bool(self.group_loss or self.soft_labels)
 
     def prepare(self, group: Group) -> Group:
-        """Only the chosen reply asks for its prompt's scores, so they are computed once."""
-        if not self.predicts_prompts or not any(loss.scores_prompt for loss in self.losses):
+        """A pair's target and weight count only where the settings ask for them."""
+        if self.group_loss:
             return group
-        samples = list(group.samples)
-        first = samples[0]
-        if first.images is None and not (first.ids == self.image_token).any():
-            samples[0] = replace(first, targets=np.arange(1, len(first.ids)))
-        in_reply = [np.isin(new.targets, old.targets) for new, old in zip(samples, group.samples, strict=True)]
-        return replace(group, samples=samples, values={**group.values, IN_REPLY: np.concatenate(in_reply)})
+        values = dict(group.values)
+        for key, setting in (("target", "soft_labels"), ("weight", "weight_column")):
+            if not getattr(self, setting):
+                values.pop(key, None)
+            elif key not in values:
+                raise PrefPadError(f'{group.origin}: `{setting}` is set, and the batch has no "{key}". Keep that key.')
+        return replace(group, values=values)
 
-    def reference_logps(self, scored: Scored) -> Tensor:
-        pairs = Pairs.of(scored, self.ld_alpha)
-        return torch.stack([pairs.chosen.ref_logps, pairs.rejected.ref_logps], dim=1).flatten()
+    def pairs(self, scored: Scored) -> Pairs:
+        return Pairs.of(scored)
+
+    def reward_of(self, side: Side) -> Tensor:
+        raise NotImplementedError
 
     def pair_losses(self, pairs: Pairs) -> tuple[Tensor, Figures]:
-        terms = []
-        figures: dict[str, Tensor] = {}
-        for loss, weight in zip(self.losses, self.loss_weights or [1.0] * len(self.losses), strict=True):
-            found = loss.formula(pairs, self)
-            if isinstance(found, tuple):
-                figures.update(found[1])
-            terms.append(weight * (found[0] if isinstance(found, tuple) else found))
-        losses = sum(terms[1:], terms[0])
-        return (losses * _on_policy_weights(pairs) if self.use_weighting else losses), figures
+        """Each pair's loss if its chosen reply is the better one for certain."""
+        raise NotImplementedError
+
+    def metrics(self, pairs: Pairs) -> dict[str, Metric]:
+        raise NotImplementedError
+
+    def every_reply(self, scored: Scored) -> Side:
+        return Side(scored, np.arange(len(scored.owners)))
+
+    def rewards(self, scored: Scored) -> Tensor:
+        return self.reward_of(self.every_reply(scored))
 
     def loss(self, scored: Scored) -> Loss:
-        pairs = Pairs.of(scored, self.ld_alpha)
+        pairs = self.pairs(scored)
+        if self.group_loss == "plackett_luce":
+            return Loss(self.listwise_loss(pairs), self.metrics(pairs))
         losses, figures = self.pair_losses(pairs)
-        return Loss(losses.sum(), self._metrics(pairs) | pairs.means(figures))
+        if self.soft_labels:
+            losses = torch.lerp(self.pair_losses(pairs.swapped())[0], losses, scored.tensor(pairs.targets).to(losses))
+        return Loss(pairs.total(losses), self.metrics(pairs) | pairs.means(figures))
 
-    def _metrics(self, pairs: Pairs) -> dict[str, Metric]:
-        """Those of TRL's DPO trainer."""
-        scored = pairs.scored
-        entropy, logits, likeliest = scored.statistics
-        metrics = {"entropy": mean(entropy, scored.owners, scored.lengths)}
-        rewards = []
-        for name, side in (("chosen", pairs.chosen), ("rejected", pairs.rejected)):
-            rewards.append(self.beta * getattr(side, self.reward).detach())
-            metrics[f"logits/{name}"] = mean(side.of(logits), pairs.owners, scored.lengths[side.replies])
-            metrics[f"rewards/{name}"] = mean(rewards[-1], pairs.owners)
-            metrics[f"logps/{name}"] = mean(side.mean_logps if self.logs_mean else side.logps, pairs.owners)
-        tokens = scored.lengths[pairs.chosen.replies]
-        metrics["mean_token_accuracy"] = mean(pairs.chosen.of(likeliest), pairs.owners, tokens)
-        metrics["rewards/accuracies"] = pairs.comparing(rewards[0], rewards[1], np.greater)
-        metrics["rewards/margins"] = pairs.comparing(rewards[0], rewards[1], np.subtract)
+    def listwise_loss(self, pairs: Pairs) -> Tensor:
+        return plackett_luce(pairs, self.reward_of(pairs.chosen) - self.reward_of(pairs.rejected))
+
+    def ranking_metrics(self, pairs: Pairs, accuracy: str, margin: str, best_first: str) -> dict[str, Metric]:
+        """Under these names: how often the better reply leads, by how much, and how often a group's best one does."""
+        leads = (self.reward_of(pairs.chosen) - self.reward_of(pairs.rejected)).detach()
+        columns = (leads, np.sign(pairs.targets - 0.5))  # a tie has no better reply, and is left out
+        metrics = {
+            accuracy: Metric(columns, pairs.owners, lambda leads, signs: ((leads * signs > 0).sum(), abs(signs).sum())),
+            margin: Metric(columns, pairs.owners, lambda leads, signs: ((leads * signs).sum(), abs(signs).sum())),
+        }
+        if self.group_loss:
+            scored = pairs.scored
+            replies = np.arange(len(scored.owners))
+            beaten = np.isin(replies, pairs.rejected.replies[pairs.targets > 0.5])
+            marks = (self.rewards(scored), beaten, np.isin(replies, scored.firsts))
+            metrics[best_first] = Metric(marks, scored.owners, _best_first)
         return metrics
 
 
-def _on_policy_weights(pairs: Pairs) -> Tensor:
-    """WPO (arXiv 2406.11827): the product of both replies' mean token probabilities, each against a typical draw."""
-    policy = pairs.scored.policy
-    assert policy.log_sum_sq_probs is not None
-    aligned = pairs.scored.by_reply((policy.values - policy.log_sum_sq_probs).detach()).sum(-1)
-    return (pairs.chosen.of(aligned) / pairs.chosen.lengths + pairs.rejected.of(aligned) / pairs.rejected.lengths).exp()
+def plackett_luce(pairs: Pairs, leads: Tensor) -> Tensor:
+    """Each reply that beats others is picked from among itself and those (arXiv 2301.11270). A group has their mean."""
+    scored = pairs.scored
+    winners, row = np.unique(pairs.chosen.replies, return_inverse=True)
+    columns = pairs.rejected.replies - scored.firsts[pairs.owners]
+    rivals = np.full((len(winners), columns.max() + 1), len(leads))
+    rivals[row, columns] = np.arange(len(leads))
+    layout = scored.tensor(rivals)
+    deficits = take(-leads, layout).masked_fill(layout == len(leads), -torch.inf)
+    losses = torch.nn.functional.softplus(deficits.logsumexp(-1))
+    weights = np.bincount(row, pairs.weights) / np.bincount(row)
+    groups = scored.owners[winners]
+    return (losses * scored.tensor((weights / np.bincount(groups)[groups]).astype(np.float32))).sum()
+
+
+def _best_first(rewards: np.ndarray, beaten: np.ndarray, opens_group: np.ndarray) -> tuple[float, float]:
+    """The groups whose highest reward is an unbeaten reply's alone, and those that have both kinds of reply."""
+    starts = np.flatnonzero(opens_group)
+    unbeaten = np.maximum.reduceat(np.where(beaten, -np.inf, rewards), starts)
+    others = np.maximum.reduceat(np.where(beaten, rewards, -np.inf), starts)
+    decided = np.isfinite(unbeaten) & np.isfinite(others)
+    return (unbeaten > others)[decided].sum(), decided.sum()

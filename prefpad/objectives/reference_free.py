@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefpad.objectives.dpo import cross_entropy
-from prefpad.objectives.pairs import Figures, Pairs, Preference
+from prefpad.objectives.dpo import Preference, cross_entropy
+from prefpad.objectives.pairs import Figures, Pairs
 
 
 def cpo(pairs: Pairs, settings: Preference) -> tuple[Tensor, Figures]:

@@ -1,7 +1,7 @@
 """Every `loss_type` of the DPO trainer. A new loss is a formula and a row here."""
 
 from prefpad.objectives import dpo, reference_free
-from prefpad.objectives.pairs import PairLoss, Paper
+from prefpad.objectives.dpo import PairLoss, Paper
 
 _CPO_TITLE = "Contrastive Preference Optimization: Pushing the Boundaries of LLM Performance in Machine Translation"
 

@@ -23,9 +23,10 @@ from prefpad.models.loading import RESTORED, adapter_config, load_config
 from prefpad.models.tokenizers import separate_pad_from_eos, tokenizer_and_processor
 from prefpad.notices import repeating, say, warn
 from prefpad.objectives.base import Objective
+from prefpad.objectives.dpo import Preference
 from prefpad.objectives.kto import KTO
-from prefpad.objectives.pairs import Preference
 from prefpad.objectives.reward import Reward
+from prefpad.objectives.sft import SFT
 from prefpad.objectives.table import LOSSES
 from prefpad.planning.cards import CARDS
 from prefpad.recipes.run import RECIPES
@@ -55,6 +56,8 @@ class Run:
             )
         if self.args.deepspeed:
             raise PrefPadError("DeepSpeed cannot be planned. Leave `deepspeed` out: ZeRO-3 needs about what FSDP does.")
+        if getattr(self.args, "packing_strategy", None) and self.args.packing:
+            raise PrefPadError("TRL's `packing` cannot be planned, as TRL's own code trains on it. Leave it out.")
         if self.task == "dpo":
             config.check_loss_names(self.args)
         self.loading = {"trust_remote_code": self.args.trust_remote_code, **self.args.model_init_kwargs}
@@ -75,19 +78,17 @@ class Run:
     @cached_property
     def objective(self) -> Objective:
         """It says which tokens are scored, and whether a micro-batch may be divided. No loss is ever computed."""
-        if self.task == "reward":
-            return Reward()
         args = self.args
-        objective: Objective = KTO()
-        if self.task == "dpo":
+        objective = {"kto": KTO(), "reward": Reward(), "sft": SFT()}.get(self.task)
+        if objective is None:
             predicts_prompts = not self.config.is_encoder_decoder
             objective = Preference(table=LOSSES, loss_types=args.loss_type, predicts_prompts=predicts_prompts)
         text = self.config.get_text_config()
         weight = getattr(args, "router_aux_loss_coef", None)
         weight = getattr(text, "router_aux_loss_coef", 0) if weight is None else weight
-        routers = hasattr(text, "output_router_logits") and bool(weight)
-        objective = with_settings(objective, args)
-        return replace(objective, aux_loss_enabled=routers, precompute_ref_logps=args.precompute_ref_log_probs)
+        routers = self.generates and hasattr(text, "output_router_logits") and bool(weight)
+        precomputed = getattr(args, "precompute_ref_log_probs", False)
+        return replace(with_settings(objective, args), aux_loss_enabled=routers, precompute_ref_logps=precomputed)
 
     @property
     def checkpoints(self) -> bool:
@@ -145,7 +146,7 @@ def read_sample(
     def finish(encoded: Dataset | EncodedStream, role: str) -> Encoded:
         if run.task == "kto":
             return as_kto_rows(encoded, role, args, settings.max_length, warn)
-        return encoded if run.generates else as_reward_rows(encoded, from_scores=args.margin_from_scores)
+        return encoded if run.generates else as_reward_rows(encoded, config.reading_of(args))
 
     reader = TrainerData(
         tokenizer,
@@ -155,7 +156,7 @@ def read_sample(
         [model],
         finish,
         warn,
-        takes_labels=run.task == "kto",
+        reading=config.reading_of(args),
         keeps_file_rows=False,
         holds_out=held_out is None and options.validation_pairs > 0,
         images=images,
@@ -196,9 +197,13 @@ def read_sample(
 def _task_of(given: dict[str, object]) -> str:
     """The script that the YAML file names in a comment, or else the recipe that alone has one of the settings."""
     text = Path(str(given["config"])).read_text(encoding="utf-8-sig") if "config" in given else ""
-    if named := re.search(r"#.*(?:recipes[/.]|trl )(dpo|kto|reward)\b", text):
+    if named := re.search(r"#.*(?:recipes[/.]|trl )(dpo|kto|reward|sft)\b", text):
         return named[1]
-    for task, kind in (("kto", config.PrefPadKTOConfig), ("reward", config.PrefPadRewardConfig)):
+    for task, kind in (
+        ("kto", config.PrefPadKTOConfig),
+        ("reward", config.PrefPadRewardConfig),
+        ("sft", config.PrefPadSFTConfig),
+    ):
         if given.keys() & {f.name for f in fields(kind)} - {f.name for f in fields(config.PrefPadDPOConfig)}:
             return task
     return "dpo"

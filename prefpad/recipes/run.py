@@ -20,11 +20,18 @@ from prefpad.notices import printable, say
 from prefpad.recipes.earlier import check_earlier_run, keeping_earlier_run
 from prefpad.recipes.log import Answers, restored_step, summary, use_short_log
 from prefpad.trainers.arguments import Recipe
-from prefpad.trainers.config import PrefPadDPOConfig, PrefPadKTOConfig, PrefPadRewardConfig, has_fast_bf16
+from prefpad.trainers.config import (
+    PrefPadDPOConfig,
+    PrefPadKTOConfig,
+    PrefPadRewardConfig,
+    PrefPadSFTConfig,
+    has_fast_bf16,
+)
 from prefpad.trainers.dpo import PrefPadDPOTrainer
 from prefpad.trainers.kto import PrefPadKTOTrainer
 from prefpad.trainers.reward import PrefPadRewardTrainer
 from prefpad.trainers.run_folder import holding_output
+from prefpad.trainers.sft import PrefPadSFTTrainer
 
 # The settings of a run that names no data.
 DEMO = {
@@ -85,6 +92,8 @@ RECIPES = {
     # For KTO, each of the bundled pairs is two examples.
     "kto": RecipeKind("kto", PrefPadKTOConfig, PrefPadKTOTrainer, None, 2e-4, {"num_train_epochs": 1}),
     "reward": RecipeKind("reward", PrefPadRewardConfig, PrefPadRewardTrainer, "accuracy", 5e-4),
+    # SFT imitates the chosen side of each.
+    "sft": RecipeKind("sft", PrefPadSFTConfig, PrefPadSFTTrainer, "mean_token_accuracy", 5e-4),
 }
 
 

@@ -13,7 +13,6 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from trl import get_peft_config as lora_config
 from trl import get_quantization_config as bnb_config
 
-from prefpad.data.records import DataKind, Reading
 from prefpad.data.source import Source, called, open_source
 from prefpad.data.splits import HELD_OUT, is_held_out
 from prefpad.encode.prepared import is_prepared
@@ -22,7 +21,7 @@ from prefpad.guard import check_folder
 from prefpad.models.loading import load_config
 from prefpad.notices import warn
 from prefpad.trainers import mixture
-from prefpad.trainers.config import PrefPadKTOConfig, PrefPadRewardConfig, setting
+from prefpad.trainers.config import PrefPadRewardConfig, reading_of, setting
 from prefpad.trainers.data import data_seed
 
 # `--help` shows these flags, which most runs need. `--help_all` lists the several hundred others.
@@ -43,6 +42,7 @@ _HELP_GROUPS = {
     },
     "Training": {
         "loss_type NAME": "The loss; docs/methods.md has the choices",
+        "group_loss NAME": "pairs or plackett_luce, to train on a prompt with all its replies",
         "beta X": "Scales the rewards. Higher stays nearer the reference",
         "center_rewards_coefficient X": "Pulls the rewards toward 0",
         "learning_rate X": "About 1e-6 for all the weights, and 1e-5 or more for an adapter",
@@ -121,13 +121,13 @@ class Recipe:
         if self.mixture.datasets:
             if train:
                 raise PrefPadError("Both `dataset_name` and `datasets` name the training data. Leave one out.")
-            seed, labels = data_seed(self.config), isinstance(self.config, PrefPadKTOConfig)
+            seed = data_seed(self.config)
             if mixture.has_files(self.mixture):
                 train, held = mixture.converted(
                     self.mixture,
                     data.columns,
                     seed,
-                    reading=Reading(DataKind.UNPAIRED if labels else DataKind.PAIRS),
+                    reading=reading_of(self.config),
                     strict=self.config.strict,
                     encoding=data.dataset_encoding,
                 )

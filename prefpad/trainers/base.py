@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any, ClassVar
@@ -15,6 +16,8 @@ from transformers import EvalPrediction, PreTrainedModel, TrainingArguments, set
 
 from prefpad import compat
 from prefpad.collate.collator import PrefPadCollator
+from prefpad.data import Source
+from prefpad.data.records import DataKind
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.settings import settings_from_config
 from prefpad.encode.stream import EncodedStream
@@ -27,11 +30,11 @@ from prefpad.objectives.base import Objective
 from prefpad.stack import require_ranks, warn_of_untested
 from prefpad.trainers import setup
 from prefpad.trainers.batches import REFERENCE_KEYS, Batch
-from prefpad.trainers.calls import model_inputs
+from prefpad.trainers.calls import has_samples, whole_outputs
 from prefpad.trainers.checkpoints import Checkpoints
-from prefpad.trainers.config import Options
+from prefpad.trainers.config import Options, check_comparisons, reading_of
 from prefpad.trainers.data import Encoded, TrainerData, Unread, has_images
-from prefpad.trainers.engines import Engines
+from prefpad.trainers.engines import Engines, with_settings
 from prefpad.trainers.evaluation import Evaluation
 from prefpad.trainers.fsdp import Sharder
 from prefpad.trainers.loaders import Loaders
@@ -61,6 +64,14 @@ class PrefPadTrainer(Overrides):
     def _after_trl(self) -> None:
         """Adjust what TRL's constructor has built."""
 
+    def _why_trls_batches(self, given: Arguments) -> str | None:
+        """Why TRL's own collator and loss must take over once the data is encoded, or None."""
+        return None
+
+    def _adapt_source(self, source: Source) -> Source:
+        """Apply what the trainer's arguments say of the data's columns."""
+        return source
+
     def _finish_data(self, encoded: Dataset | EncodedStream, role: str) -> Encoded:
         """Refuse or report optional columns that the method cannot use, and give the rows TRL's form."""
         raise NotImplementedError
@@ -69,24 +80,35 @@ class PrefPadTrainer(Overrides):
         """A subclass has finished editing the batch by now, so stored reference scores for it can be reused."""
         engines = self._parts.engines
         objective = engines.objective()
-        if not objective.in_trl:
-            loss = self._parts.steps.loss_of(engines.scored_by_calls(model, batch))
+        if not objective.in_trl or has_samples(batch):
+            if reason := engines.why_trls_loss():
+                raise PrefPadError(f"Replies cannot be scored turn by turn, because {reason}. Upgrade prefpad.")
+            scored = engines.scored_by_calls(model, batch)
+            loss = self._parts.steps.loss_of(scored)
             with torch.no_grad():
-                return (loss, model(**model_inputs(batch))) if return_outputs else loss
+                return (loss, whole_outputs(model, batch, scored.groups)) if return_outputs else loss
         if not objective.needs_reference or engines.uses_stock_trl or engines.why_trls_loss():
             return self._trl_loss(self, model, batch, return_outputs)
         if compat.overridden(self, compat.KL_METHOD):
             return self._trl_loss(self, model, batch, return_outputs)
         logps = self._reference_logps(batch, remember=engines.will_reuse_reference())
-        batch = {**batch, **dict(zip(REFERENCE_KEYS[objective.replies], logps, strict=False))}
+        batch = {**batch, **dict(zip(REFERENCE_KEYS[objective.kind], logps, strict=False))}
         with compat.swapped(self, precompute_ref_logps=True):
             return self._loss_of_calls(model, batch, return_outputs)
 
     def _reference_logps(self, batch: Batch, model: nn.Module | None = None, *, remember: bool = False) -> list[Tensor]:
-        """As TRL has them: those of each group's first reply, and then those of its second."""
+        """As TRL has them: those of each group's first reply, and then those of its second. Groups have one list."""
         engines = self._parts.engines
         scored = engines.scored_by_reference(batch, model, remember=remember)
-        return list(engines.objective().reference_logps(scored).view(len(scored.groups), -1).T)
+        logps = engines.objective().reference_logps(scored)
+        return [logps] if engines.objective().kind is DataKind.GROUPS else list(logps.view(len(scored.groups), -1).T)
+
+    def score_rows(self, dataset: Dataset) -> list[dict[str, list[float]]]:
+        """For each prepared row, its replies' `score`, `tokens`, `reward` and `reference`, as far as they have those.
+
+        Every rank calls it, and gets all rows. Nothing is logged.
+        """
+        return self._parts.evaluation.score_rows(dataset, self._parts.loaders)
 
     def _construct(self, init: Callable[..., None], given: Arguments, packing: bool | None) -> None:
         """Run TRL's constructor `init` on the arguments that were `given`, with our set-up before and after."""
@@ -95,6 +117,7 @@ class PrefPadTrainer(Overrides):
         forbid_cudnn_attention()
         args = given["args"]
         options = Options.of(args)
+        check_comparisons(args)
         if args.world_size > 1 or FsdpSettings(args).wanted:
             require_ranks()
         options.packing = options.packing if packing is None else packing
@@ -105,13 +128,20 @@ class PrefPadTrainer(Overrides):
         set_seed(args.seed)
         images = has_images(given["train_dataset"])
         own_reference = given.get("ref_model")
-        unread = setup.why_trls_collator(self, given) if images and self._head.generates else None
-        self._parts = parts = self._make_parts(given, options, trls_collator=bool(unread))
+        unread = setup.why_unread(self, given, images=images and self._head.generates)
+        handed_over = unread or self._why_trls_batches(given)
+        if handed_over and not unread:
+            warn(f"Training takes TRL's own path, because {handed_over}.")
+            options.packing = False
+        _check_grouping(given, unread)
+        self._parts = parts = self._make_parts(given, options, trls_collator=bool(handed_over))
+        parts.data.unread = bool(unread)
+        parts.data.holds_out = not unread and given["eval_dataset"] is None and options.validation_pairs > 0
         if options.processor_kwargs and (has_processor or parts.data.images is None):
             warn("`processor_kwargs` is ignored: it applies where the trainer loads an image processor by itself.")
         hidden: dict[str, object] = {"model_init_kwargs": None}  # TRL would give misleading warnings about these
         if unread:
-            _unwrap_image_data(given, options, unread)
+            _unwrap_data(given, options, unread)
         else:
             setup.pad_vocabulary_of(given["model"], args, options.pad_vocab_to_multiple_of)
             args.accelerator_config.dispatch_batches = False  # each rank collates its own batches
@@ -132,7 +162,7 @@ class PrefPadTrainer(Overrides):
         if not self.is_fsdp_enabled and not self.is_deepspeed_enabled:  # those place the model when training starts
             parts.engines.check()
         if options.packing and not parts.engines.uses_stock_trl and (self.is_fsdp_enabled or parts.engines.packed):
-            parts.loaders.report_grouping()
+            parts.loaders.report_grouping(parts.engines.objective().kind)
         if own_reference is None and getattr(self, "precompute_ref_logps", False):
             self.ref_model = None  # our copy has done its work
             parts.engines.forget_unused()
@@ -151,13 +181,22 @@ class PrefPadTrainer(Overrides):
     def _require_bases(self) -> None:
         """An override of a method that the libraries have renamed would never be called, and nothing would show it."""
         stock = super(Overrides, self)
-        for name in compat.library_methods(Overrides, with_reference=self._head.generates):
+        for name in compat.library_methods(Overrides, with_reference=self._task in ("dpo", None)):
             if not hasattr(stock, name):
                 raise PrefPadError(
                     f"prefpad overrides `{name}`, which the trainers of TRL {version('trl')} and transformers "
                     f"{version('transformers')} do not have, so it would train wrongly. Upgrade prefpad, or install "
                     "the versions in its constraints.txt."
                 )
+
+    def _why_one_rendering(self, given: Arguments) -> str | None:
+        """Why a reply cannot be scored turn by turn: some code would read its row as one sequence."""
+        if not isinstance(given["data_collator"], PrefPadCollator | None):
+            return "a `data_collator` is given"
+        if names := compat.overridden(self, *compat.BATCH_METHODS, "compute_ref_log_probs"):
+            return f"{type(self).__name__} overrides `{names[0]}`"
+        unknown = with_settings(self._first_objective, given["args"]).unknown
+        return unknown and f"prefpad has no formula for {unknown!r}"
 
     def _make_parts(self, given: Arguments, options: Options, *, trls_collator: bool) -> Parts:
         args = given["args"]
@@ -166,6 +205,8 @@ class PrefPadTrainer(Overrides):
         tokenizer, models = setup.resolve(given, options, reward=not self._head.generates, trls_collator=trls_collator)
         give_default_targets(given["peft_config"], given["model"])
         settings = settings_from_config(args, given["model"].config, generates=self._head.generates)
+        one_rendering = self._why_one_rendering(given) if settings.by_turn else None
+        settings = replace(settings, by_turn=False) if one_rendering else settings
         asks_for_columns = not args.remove_unused_columns or compat.overridden(self, *compat.COLUMN_METHODS)
         data = TrainerData(
             tokenizer,
@@ -175,9 +216,10 @@ class PrefPadTrainer(Overrides):
             models,
             self._finish_data,
             once,
-            takes_labels=self._task is None,
+            reading=reading_of(args),
             keeps_file_rows=self._reads_rows or bool(asks_for_columns),
-            holds_out=not trls_collator and given["eval_dataset"] is None and options.validation_pairs > 0,
+            adapt=self._adapt_source,
+            why_one_rendering=one_rendering,
             images=ImageEncoder.of(given["processing_class"]),
         )
         loaders = Loaders(
@@ -272,8 +314,21 @@ def _allow_unused_tower(model: PreTrainedModel, args: TrainingArguments) -> None
         args.ddp_find_unused_parameters = True
 
 
-def _unwrap_image_data(given: Arguments, options: Options, reason: str) -> None:
-    warn(f"The images take TRL's own path, padded and without prefpad's reading and checks, because {reason}.")
+def _check_grouping(given: Arguments, unread: str | None) -> None:
+    reading = reading_of(given["args"])
+    if reading.kind is DataKind.GROUPS and given["compute_metrics"] is not None:
+        raise PrefPadError("`compute_metrics` expects two rows for each example, and `group_loss` gives any number.")
+    foreign = not isinstance(given["data_collator"], PrefPadCollator | None)
+    if reading.needs_pairs and reading.stored() and (unread or (foreign and reading.kind is DataKind.GROUPS)):
+        raise PrefPadError(
+            "`group_loss`, `soft_labels` and `weight_column` need prefpad's own reading and collator, and here "
+            f"{unread or 'a `data_collator` is given'}. Leave one or the other out."
+        )
+
+
+def _unwrap_data(given: Arguments, options: Options, reason: str) -> None:
+    what = "images take" if has_images(given["train_dataset"]) else "data takes"
+    warn(f"The {what} TRL's own path, padded and without prefpad's reading and checks, because {reason}.")
     if given["eval_dataset"] is None and options.validation_pairs:
         warn("`validation_pairs` is ignored on that path. Give an `eval_dataset`, or a test split.")
     for name in ("train_dataset", "eval_dataset"):

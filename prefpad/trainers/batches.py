@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from torch import Tensor
 
 from prefpad import ranks
 from prefpad.collate.images import IMAGES, BatchImages
-from prefpad.core.groups import Group, Sample
-from prefpad.data.records import Origin
-from prefpad.encode.table import COLLATED_COLUMNS
+from prefpad.core.groups import COMPARISONS, Group, Sample
+from prefpad.data.records import DataKind, Origin
+from prefpad.encode.table import COLLATED_COLUMNS, sample_count
 from prefpad.encode.tokens import check_ids, origin_of
 from prefpad.errors import PrefPadError
 from prefpad.objectives.base import REFERENCE, Objective
@@ -30,13 +31,28 @@ _SOURCE_COLUMNS = ("margin", "score_chosen", "score_rejected")  # encoded rows c
 
 SOURCE_ROWS = "source_rows"
 KL = "KL_"  # what the keys of KTO's KL rows start with
-REFERENCE_KEYS = {2: ("ref_chosen_logps", "ref_rejected_logps"), 1: ("ref_logps", "ref_KL_logps")}  # by the replies
+SAMPLE_INDEX = "sample_index"  # tells a row's samples apart, if a reply has several
+REFERENCE_KEYS = {
+    DataKind.PAIRS: ("ref_chosen_logps", "ref_rejected_logps"),
+    DataKind.UNPAIRED: ("ref_logps", "ref_KL_logps"),
+    DataKind.GROUPS: ("ref_logps",),
+    DataKind.SUPERVISED: (),
+}
 MODEL_INPUTS = frozenset({"input_ids", "attention_mask", "position_ids", "use_cache", IMAGES})
-LOSS_INPUTS = frozenset({"completion_mask", "label", "margin", SOURCE_ROWS, *REFERENCE_KEYS[1], *REFERENCE_KEYS[2]})
+_NUMBERS = ("target", "weight", "margin")  # of each pair
+LOSS_INPUTS = frozenset(
+    chain(
+        ("completion_mask", SAMPLE_INDEX, SOURCE_ROWS, "label", "reply_counts", "comparisons"),
+        _NUMBERS,
+        *REFERENCE_KEYS.values(),
+    )
+)
 # Any other key goes to the model, which alone knows what it means.
-KNOWN_KEYS = MODEL_INPUTS | LOSS_INPUTS | {"KL_input_ids", "KL_attention_mask", "KL_completion_mask"}
+KNOWN_KEYS = (
+    MODEL_INPUTS | LOSS_INPUTS | {KL + key for key in ("input_ids", "attention_mask", "completion_mask", SAMPLE_INDEX)}
+)
 
-_ROW = "row"  # in `Group.per_reply`: the reply's row in the batch, where the KL rows follow the others
+ROWS = "rows"  # in `Group.values`: each sample's row in the batch, where the KL rows follow the others
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,7 @@ class MicroBatch(dict[str, Any]):
 
     origins: Sequence[Origin] = ()
     error: str | None = None
+    examples: int = 0
     dummy: bool = False
     _transfers: Mapping[str, tuple[Tensor, Tensor, int]] = {}  # host tensor, device tensor, its write count
 
@@ -96,19 +113,25 @@ def id_keys(batch: Batch) -> list[str]:
     return [key for key in ("input_ids", "KL_input_ids") if key in batch]
 
 
-def count_groups(batch: Batch, replies: int) -> int:
-    return len(batch["input_ids"]) // replies if "input_ids" in batch else len(getattr(batch, "origins", ()))
+def count_groups(batch: Batch, kind: DataKind) -> int:
+    if kind is DataKind.GROUPS and "reply_counts" in batch:
+        return len(batch["reply_counts"])
+    if "input_ids" not in batch:
+        return len(getattr(batch, "origins", ()))
+    return len(batch["input_ids"]) // (len(kind.sides) or 1)
 
 
 def groups_of_batch(batch: Batch, objective: Objective, *, generates: bool, exact: bool = True) -> list[Group] | None:
-    """A batch in TRL's form, as the groups that the `objective` reads.
+    """A padded batch, as the groups that the `objective` reads.
 
     None if scoring each row alone would change what the batch means. Unless `exact`, the groups only say which of a
     row's tokens are scored, and the scores have to come from calling the model with the batch.
     """
+    kind = objective.kind
     arrays = on_host(batch)
+    if kind is DataKind.SUPERVISED and (scored := scored_by_labels(arrays)) is not None:
+        arrays["completion_mask"] = scored
     rows: list[list[Sample]] = []
-    padded: list[np.ndarray] = []
     for key in id_keys(arrays):
         prefix = key.removesuffix("input_ids")
         scored = arrays.get(f"{prefix}completion_mask")
@@ -116,40 +139,61 @@ def groups_of_batch(batch: Batch, objective: Objective, *, generates: bool, exac
         if found is None or (generates and scored is None):
             return None
         rows += [[replace(sample, needs_gradient=not prefix) for sample in row] for row in found]
-        padded += list(arrays[key])
-    count = count_groups(batch, objective.replies)
-    if not rows or len(rows) % count:
+    count = count_groups(batch, kind)
+    if kind is DataKind.GROUPS:
+        if "reply_counts" not in arrays or arrays["reply_counts"].sum() != len(rows):
+            return None
+        members = [range(*span) for span in pairwise([0, *arrays["reply_counts"].cumsum()])]
+    elif not rows or len(rows) % count:
         return None
+    else:
+        members = [range(number, len(rows), count) for number in range(count)]
     source = batch.get(SOURCE_ROWS)
     source = source if isinstance(source, SourceRows) and len(source.values) == count else None
-    references = [arrays[key] for key in REFERENCE_KEYS[objective.replies] if key in arrays]
+    padded = [row for key in id_keys(arrays) for row in arrays[key]]
+    references = np.concatenate([[], *(arrays[key] for key in REFERENCE_KEYS[kind] if key in arrays)])
     origins = getattr(source or batch, "origins", ())
     groups = []
-    for number, group in enumerate(groups_of_rows(rows, count, batch.get(IMAGES), origins, objective.noun)):
-        per_reply = {**group.per_reply, PADDED_IDS: padded[number::count]}
-        per_reply[REFERENCE] = [column[number] for column in references]
-        values: dict[str, Any] = {key: arrays[key][number] for key in ("label", "margin") if key in arrays}
+    for number, group in enumerate(groups_of_rows(rows, members, batch.get(IMAGES), origins, kind.noun)):
+        own = members[number]
+        per_reply: dict[str, Any] = {PADDED_IDS: [padded[row] for row in own]}
+        per_reply[REFERENCE] = references[own.start : own.stop : own.step]
+        values = {**group.values, **_values_of(arrays, number, kind)}
         if source is not None:
             values[COLUMNS] = source.values[number]
         groups.append(objective.prepare(replace(group, per_reply=per_reply, values=values)))
     return groups
 
 
+def _values_of(arrays: HostBatch, group: int, kind: DataKind) -> dict[str, Any]:
+    if kind is not DataKind.GROUPS:
+        return {key: arrays[key][group] for key in ("label", *_NUMBERS) if key in arrays}
+    own = arrays["comparisons"][:, 0] == group
+    return {COMPARISONS: np.column_stack([arrays["comparisons"][own, 1:], *(arrays[key][own] for key in _NUMBERS)])}
+
+
 def groups_of_rows(
-    rows: list[list[Sample]], count: int, images: BatchImages | None, origins: Sequence[Origin], noun: str
+    rows: list[list[Sample]], members: Sequence[range], images: BatchImages | None, origins: Sequence[Origin], noun: str
 ) -> list[Group]:
-    """The rows hold the first reply of each of `count` groups, then the second of each, and so on."""
+    """`members` has the rows of each group's replies. A KL row has the images of the row whose prompt it shares."""
     groups = []
-    for number in range(count):
-        own = range(number, len(rows), count)
+    for number, own in enumerate(members):
+        located = [(reply, row, sample) for reply, row in enumerate(own) for sample in rows[row]]
         samples = [
             replace(sample, reply=reply).showing(images, row % len(images.rows) if images else 0)
-            for reply, row in enumerate(own)
-            for sample in rows[row]
+            for reply, row, sample in located
         ]
-        origin = origins[number] if len(origins) == count else Origin("the batch", number, "row")
-        groups.append(Group(samples, origin, noun, {_ROW: own}))
+        origin = origins[number] if len(origins) == len(members) else Origin("the batch", number, "row")
+        groups.append(Group(samples, origin, noun, values={ROWS: [row for _, row, _ in located]}))
     return groups
+
+
+def scored_by_labels(arrays: HostBatch) -> np.ndarray | None:
+    """None unless the labels are the ids themselves, wherever they are not -100."""
+    if "labels" not in arrays or "input_ids" not in arrays or arrays["labels"].shape != arrays["input_ids"].shape:
+        return None
+    scored = arrays["labels"] != -100
+    return scored if (arrays["labels"] == arrays["input_ids"])[scored].all() else None
 
 
 def read_rows(
@@ -179,15 +223,23 @@ def read_rows(
             return None
         if positions is not None and (positions.shape != ids.shape or (positions != depth)[real].any()):
             return None
-    return [
-        [Sample(row[start:end].astype(np.int64), np.flatnonzero(marks[start + 1 : end]) + 1, offset=int(start))]
-        for row, marks, start, end in zip(ids, scored, starts, ends, strict=True)
-    ]
+    rows = []
+    for number, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        cuts = []
+        if (numbering := arrays.get(prefix + SAMPLE_INDEX)) is not None:
+            cuts = (start + 1 + np.flatnonzero(np.diff(numbering[number, start:end]))).tolist()
+        rows.append(
+            [
+                Sample(ids[number, a:b].astype(np.int64), np.flatnonzero(scored[number, a + 1 : b]) + 1, offset=a)
+                for a, b in pairwise([start, *cuts, end])
+            ]
+        )
+    return rows
 
 
 def padded_places(groups: Sequence[Group], width: int | None) -> np.ndarray:
     """Where the groups' scores stand in the flattened `[rows, width]` of TRL's. With no `width`, a row has one."""
-    located = [(group.per_reply[_ROW][sample.reply], sample) for group in groups for sample in group.samples]
+    located = [found for group in groups for found in zip(group.values[ROWS], group.samples, strict=False)]
     if width is None:
         return np.array([row for row, _ in located])
     return np.concatenate([row * width + sample.offset + sample.targets - 1 for row, sample in located])
@@ -214,16 +266,22 @@ class Collate:
         origins = [origin_of(row, Origin("the batch", index, "row")) for index, row in enumerate(rows)]
         try:
             batch = MicroBatch(self.collator([self._for_collator(row) for row in rows]))
+            if "labels" in batch and len(batch["labels"]) > len(rows):  # each sample has a row of its own
+                origins = [origin for origin, row in zip(origins, rows, strict=True) for _ in range(sample_count(row))]
             if self.with_rows:
                 batch[SOURCE_ROWS] = SourceRows(list(map(_source_columns, rows)), origins)
             ids = batch.get("input_ids")
             if isinstance(ids, Tensor) and ids.numel() and (ids.min() < 0 or ids.max() >= self.vocab_size):
                 for number, row in enumerate(ids.numpy()):
-                    check_ids(row, self.vocab_size, origins[number % len(origins)])
+                    owner = number % len(origins)
+                    if "reply_counts" in batch:
+                        owner = int((batch["reply_counts"].cumsum(0) <= number).sum())
+                    check_ids(row, self.vocab_size, origins[owner])
         except PrefPadError as error:
             batch = MicroBatch(input_ids=torch.zeros(2, 1, dtype=torch.long))
             batch.error = str(error)
         batch.origins = origins
+        batch.examples = len(rows)
         batch.dummy = not real
         return batch
 

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available, is_torch_xla_available
-from trl import DPOConfig, DPOTrainer, KTOConfig, RewardConfig
+from trl import DPOConfig, DPOTrainer, KTOConfig, RewardConfig, SFTConfig
 
 from prefpad import compat
+from prefpad.data.records import DataKind, Reading
 from prefpad.encode.settings import require_int, settings_from_config
 from prefpad.engine.memory.plan import parse_budget
 from prefpad.errors import PrefPadError
 from prefpad.models.precision import keeping_tf32
 from prefpad.models.tokenizers import processor_settings
 from prefpad.notices import say
-from prefpad.objectives.pairs import DIVERGENCES, SIMPO_GAMMA, Paper
+from prefpad.objectives.dpo import DIVERGENCES, SIMPO_GAMMA, Paper, Preference
+from prefpad.objectives.pairs import GROUP_LOSSES
 from prefpad.objectives.table import LOSSES
 
 SIMPO_BETA = 2.0
@@ -72,6 +74,8 @@ class Options:
     @classmethod
     def of(cls, args: TrainingArguments) -> "Options":
         options = Options(**{f.name: getattr(args, f.name) for f in fields(Options) if hasattr(args, f.name)})
+        if isinstance(args, SFTConfig):  # whose `packing` is another thing
+            options.packing = getattr(args, "share_prefixes", True)
         options.max_batch_tokens = parse_budget(options.max_batch_tokens)
         require_int("validation_pairs", options.validation_pairs, 0)
         require_int("pad_vocab_to_multiple_of", options.pad_vocab_to_multiple_of, 1)
@@ -88,12 +92,24 @@ class _ConfigBase(Options):
         with keeping_tf32(unless=bool(self.tf32)):
             super().__post_init__()  # type: ignore[misc]
         Options.of(self)  # refuses bad values now, before a model is loaded
+        check_comparisons(self)
         if not (isinstance(beta := getattr(self, "beta", 0), int | float) and 0 <= beta < math.inf):
             raise PrefPadError(f"`beta` is {beta!r}; expected a number of at least 0.")
 
 
+@dataclass(kw_only=True)
+class _Comparisons:
+    """What a loss over pairs makes of rankings, votes and weights."""
+
+    group_loss: str | None = setting(
+        None, "Train on a prompt with all its replies: pairs or plackett_luce. The batch size then counts prompts."
+    )
+    soft_labels: bool = setting(False, "Take the share of the votes as a pair's target, and keep ties.")
+    weight_column: str | None = setting(None, "The column by which each pair's loss is weighted.")
+
+
 @dataclass
-class PrefPadDPOConfig(_ConfigBase, DPOConfig):
+class PrefPadDPOConfig(_Comparisons, _ConfigBase, DPOConfig):
     """A `trl.DPOConfig` with prefpad's settings, whose defaults also work on a machine with no GPU.
 
     `loss_type` may also be "simpo", "cpo" or "orpo", which need no reference model.
@@ -114,7 +130,7 @@ class PrefPadDPOConfig(_ConfigBase, DPOConfig):
 
 
 @dataclass
-class PrefPadRewardConfig(_ConfigBase, RewardConfig):
+class PrefPadRewardConfig(_Comparisons, _ConfigBase, RewardConfig):
     """A `trl.RewardConfig` with prefpad's settings, whose defaults also work on a machine with no GPU."""
 
     margin_from_scores: bool = setting(False, "Use score_chosen - score_rejected as each pair's margin.")
@@ -127,6 +143,31 @@ class PrefPadRewardConfig(_ConfigBase, RewardConfig):
 @dataclass
 class PrefPadKTOConfig(_ConfigBase, KTOConfig):
     """A `trl.KTOConfig` with prefpad's settings, whose defaults also work on a machine with no GPU."""
+
+
+@dataclass
+class PrefPadSFTConfig(_ConfigBase, SFTConfig):
+    """A `trl.SFTConfig` with prefpad's settings, whose defaults also work on a machine with no GPU.
+
+    `packing` keeps TRL's meaning. What the other configs call that is `share_prefixes` here.
+    """
+
+    packing: bool = setting(False, "Join examples into blocks of max_length, which TRL's own code then trains on.")
+    share_prefixes: bool = setting(True, "Run each batch as one row with no padding, and each shared prefix once.")
+
+
+def reading_of(args: TrainingArguments) -> Reading:
+    """What a trainer with this config takes from its data."""
+    if isinstance(args, SFTConfig):
+        return Reading(DataKind.SUPERVISED)
+    if isinstance(args, KTOConfig):
+        return Reading(DataKind.UNPAIRED)
+    return Reading(
+        DataKind.GROUPS if getattr(args, "group_loss", None) else DataKind.PAIRS,
+        soft_labels=getattr(args, "soft_labels", False),
+        weight_column=getattr(args, "weight_column", None),
+        margin_from_scores=getattr(args, "margin_from_scores", False),
+    )
 
 
 def has_accelerator() -> bool:
@@ -197,9 +238,43 @@ def check_loss_type(args: DPOConfig) -> Paper | None:
     return paper
 
 
-def check_loss_fn(args: DPOConfig, loss_fn: object, *, reference_free: bool) -> None:
+def check_comparisons(args: TrainingArguments) -> None:
+    """Refuse the settings that cannot go with `group_loss`, `soft_labels` or `weight_column`."""
+    asked = [each.name for each in fields(_Comparisons) if getattr(args, each.name, None)]
+    group_loss = getattr(args, "group_loss", None)
+    if group_loss not in (None, *GROUP_LOSSES):
+        raise PrefPadError(f"`group_loss` is {group_loss!r}; expected {' or '.join(map(repr, GROUP_LOSSES))}.")
+    if group_loss == "plackett_luce" and args.soft_labels:
+        raise PrefPadError('`soft_labels` applies to pairs, and not to a ranking. Set `group_loss` to "pairs".')
+    if not asked or not isinstance(args, DPOConfig):
+        return
+    objective = Preference(table=LOSSES, loss_types=args.loss_type, use_weighting=args.use_weighting)
+    if reason := objective.coupling or (objective.unknown and f"prefpad has no formula for {objective.unknown!r}"):
+        raise PrefPadError(f"`{asked[0]}` cannot be used, because {reason}. Choose another `loss_type`.")
+    if group_loss == "plackett_luce":
+        if list(args.loss_type) != ["sigmoid"]:
+            raise PrefPadError(
+                f'"plackett_luce" is a loss of its own. For {args.loss_type}, set `group_loss` to "pairs".'
+            )
+        _refuse(args, _TRL_LOSS_SETTINGS, 'with `group_loss` "plackett_luce"')
+    if group_loss and args.ld_alpha is not None and args.precompute_ref_log_probs:
+        raise PrefPadError(
+            "With `ld_alpha`, a reply has another log-prob in each of its pairs, so a group's cannot be precomputed. "
+            "Turn `precompute_ref_log_probs` off."
+        )
+
+
+def check_loss_fn(args: DPOConfig | RewardConfig, loss_fn: object, *, reference_free: bool = False) -> None:
     if not callable(loss_fn):
         raise PrefPadError(f"`loss_fn` is {loss_fn!r:.60}; expected a function. A loss's name goes in `loss_type`.")
+    if getattr(args, "group_loss", None) == "plackett_luce":
+        raise PrefPadError('`loss_fn` gives a loss for each pair. Set `group_loss` to "pairs", or leave `loss_fn` out.')
+    if isinstance(args, RewardConfig):
+        if args.center_rewards_coefficient is not None:
+            raise PrefPadError(
+                "`center_rewards_coefficient` has no meaning with `loss_fn`. Add that term to the function."
+            )
+        return
     if list(args.loss_type) != ["sigmoid"]:
         raise PrefPadError(f"`loss_fn` takes the place of `loss_type`, which is {args.loss_type}. Give only one.")
     _refuse(args, (*_TRL_LOSS_SETTINGS, *_OUR_DEFAULTS), "with `loss_fn`, which computes the whole loss")

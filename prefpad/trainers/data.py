@@ -16,13 +16,14 @@ import torch
 from datasets import Dataset, IterableDataset, concatenate_datasets
 from datasets.fingerprint import get_temporary_cache_files_directory
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+from trl import RewardConfig
 
 from prefpad import ranks
 from prefpad.atomic import writing_to
 from prefpad.collate.sampler import hold_out
 from prefpad.data import Source, open_source
 from prefpad.data.counts import RowCounts
-from prefpad.data.records import DataKind, Reading
+from prefpad.data.records import Reading
 from prefpad.data.splits import HELD_OUT
 from prefpad.encode.chat.template import PLAIN_FORM, own_template, provide_template
 from prefpad.encode.encoder import Encoder
@@ -32,7 +33,7 @@ from prefpad.encode.settings import EncodeSettings, vocabulary_size
 from prefpad.encode.source import encode_source
 from prefpad.encode.store import write_arrow
 from prefpad.encode.stream import EncodedStream
-from prefpad.encode.table import check_vocabulary, holds_images, own_columns, schema_of, stored_kind
+from prefpad.encode.table import check_vocabulary, holds_images, holds_turns, own_columns, schema_of, stored_kind
 from prefpad.errors import PrefPadError
 from prefpad.notices import printable, say
 from prefpad.trainers.batches import FILE_ROW, Columns
@@ -95,9 +96,12 @@ class TrainerData:
     finish: Callable[[Dataset | EncodedStream, str], Encoded]
     warn_once: Callable[[str], None]
     _: KW_ONLY
-    takes_labels: bool  # whether a row may be one labelled reply
+    reading: Reading
     keeps_file_rows: bool  # whether anything may ask for a file's own columns, which takes a second reading of it
-    holds_out: bool
+    holds_out: bool = False
+    unread: bool = False  # whether TRL's collator gets the data as it was given
+    adapt: Callable[[Source], Source] = lambda source: source
+    why_one_rendering: str | None = None  # if replies cannot be scored turn by turn
     images: ImageEncoder | None = None  # if the model has a processor that takes them
     has_images: bool = False  # whether any of the data that was read so far does
     _split_seed: int = HELD_OUT_SEED
@@ -157,12 +161,14 @@ class TrainerData:
                 tokenizer,
                 settings,
                 strict=strict,
-                reading=Reading(DataKind.UNPAIRED if self.takes_labels else DataKind.PAIRS),
+                reading=self.reading,
                 processor=self.images,
             )
         else:
             source = open_source(data, split=None if role == "train" or self.holds_out else HELD_OUT)
-            source = source.by_label() if self.takes_labels else source.pairs_only()
+            source = self.adapt(source).read_as(self.reading)
+            if role == "train" and not self.keeps_file_rows:
+                source.name_unused_columns(uses_margin=isinstance(self.args, RewardConfig))
             if source.streaming:
                 self.has_images |= self.images is not None and _opens_with_images(source)
                 encoder = Encoder(tokenizer, settings, self.images)
@@ -179,6 +185,10 @@ class TrainerData:
         if role == "train" and not own_template(tokenizer):
             self._keep_plain_form(prepared.counts)
         self.has_images |= holds_images(prepared.dataset)
+        if self.why_one_rendering and holds_turns(prepared.dataset):
+            self.warn_once(
+                f"A reply of several turns is scored in one rendering, not turn by turn, as {self.why_one_rendering}."
+            )
         say(prepared.counts.describe(f"{role.capitalize()} data, {name}{' (cached)' if prepared.reused else ''}"))
         check_vocabulary(prepared.dataset, self.vocab_size())
         if source is not None and source.dataset is not None:

@@ -11,13 +11,14 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 from prefpad import compat
+from prefpad.data.records import DataKind
 from prefpad.encode.store import COLUMNS
 from prefpad.encode.stream import EncodedStream
 from prefpad.engine.heads import TokenHead
 from prefpad.errors import PrefPadError
 from prefpad.notices import warn
 from prefpad.objectives.custom import Custom, LossFn
-from prefpad.objectives.pairs import Preference
+from prefpad.objectives.dpo import Preference
 from prefpad.objectives.table import LOSSES
 from prefpad.trainers import config
 from prefpad.trainers.base import ComputeMetrics, Optimizers, PrefPadTrainer, default_config
@@ -81,11 +82,10 @@ class PrefPadDPOTrainer(PrefPadTrainer, DPOTrainer):
         self._choose_loss(given, loss_fn, reference_free)
         self._construct(super().__init__, given, packing)
 
-    def compute_ref_log_probs(self, model: nn.Module, inputs: Batch) -> tuple[Tensor, Tensor]:
+    def compute_ref_log_probs(self, model: nn.Module, inputs: Batch) -> tuple[Tensor, ...]:
         if self._parts.engines.mismatch:
             return super().compute_ref_log_probs(model, inputs)
-        chosen, rejected = self._reference_logps(inputs, model)
-        return chosen, rejected
+        return tuple(self._reference_logps(inputs, model))
 
     def _choose_loss(self, given: Arguments, loss_fn: LossFn | None, reference_free: bool) -> None:
         args = given["args"]
@@ -128,4 +128,7 @@ class PrefPadDPOTrainer(PrefPadTrainer, DPOTrainer):
             has_one = self._first_objective.has_reference
             hint = "Set `precompute_ref_log_probs=True` to use them" if has_one else "This loss needs none"
             data.warn_once(f"The data's reference log-probs are ignored. {hint}.")
+        if data.reading.kind is DataKind.GROUPS and isinstance(encoded, Dataset) and "ref_logps" in columns:
+            data.warn_once("The data's `ref_logps` are ignored: those of groups are computed.")
+            return encoded.remove_columns("ref_logps")
         return encoded

@@ -19,6 +19,7 @@ from prefpad import compat, ranks
 from prefpad.collate.images import IMAGES
 from prefpad.collate.pad import round_up
 from prefpad.core.groups import Group
+from prefpad.data.records import DataKind
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.saved import REFERENCE
 from prefpad.encode.table import id_columns
@@ -87,7 +88,8 @@ class Engines:
     def read_everywhere(self, batches: Sequence[Batch]) -> list[list[Group]] | None:
         """The batches as groups. None if any rank has inputs that only the model's own forward pass understands."""
         objective = self.objective()
-        known = (batch for batch in batches if batch.keys() <= KNOWN_KEYS)
+        keys = KNOWN_KEYS | ({"labels"} if objective.kind is DataKind.SUPERVISED else set())
+        known = (batch for batch in batches if batch.keys() <= keys)
         read = [found for batch in known if (found := groups_of_batch(batch, objective, generates=self.head.generates))]
         return read if ranks.everywhere(len(read) == len(batches)) else None
 
@@ -205,7 +207,7 @@ class Engines:
         """Calls of the models are packed inside the block. With `fast`, it must hold their backward pass too."""
         self.check(runners)
         runners = [] if self.uses_stock_trl else runners or self.runners
-        answer = partial(answer_call, self.first_objective, self.warn_once)
+        answer = partial(answer_call, self.objective().kind, self.warn_once)
         with ExitStack() as stack:
             for runner in runners if fast else ():
                 stack.enter_context(runner.fast())
@@ -248,10 +250,10 @@ class Engines:
         if objective.needs_reference:
             reference = self.scored_by_reference(batch, remember=self.will_reuse_reference()).reference
         groups = self._loosely(batch)
-        routers = objective.aux_loss_enabled
-        return Scored(
-            groups, scores_by_calls(model, batch, groups, generates=self.head.generates, routers=routers), reference
+        policy = scores_by_calls(
+            model, batch, groups, generates=self.head.generates, routers=objective.aux_loss_enabled
         )
+        return Scored(groups, policy, reference)
 
     def _loosely(self, batch: Batch) -> list[Group]:
         groups = groups_of_batch(batch, self.objective(), generates=self.head.generates, exact=False)

@@ -1,18 +1,23 @@
 """Evaluation: neighbouring batches share passes, and each still gets its loss and metrics from its own scores."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import recursively_apply
+from datasets import Dataset
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from prefpad import compat, ranks
-from prefpad.objectives.base import Scored
+from prefpad.data.records import DataKind
+from prefpad.objectives.base import Objective, Scored
 from prefpad.trainers.batches import Batch, raise_errors_of
+from prefpad.trainers.loaders import Loaders
 from prefpad.trainers.steps import Steps
 
 Prediction = tuple[Tensor | None, Any, Any]  # the loss, the logits and the labels
@@ -36,7 +41,7 @@ class Evaluation:
         for runner in self.engines.runners:  # training has changed how much memory is free
             if runner.inference_plan is not None and not runner.inference_plan.hit_oom:
                 runner.inference_plan = None
-        if not trainer.args.eval_use_gather_object and objective.replies == 2:
+        if not trainer.args.eval_use_gather_object and objective.kind is DataKind.PAIRS:
             trainer.gather_function = self._gather_both_sides  # the loop puts the Trainer's own back as it ends
         self.engines.refresh_towers()
         watched = compat.overridden(trainer, *compat.BATCH_METHODS, "prediction_step")
@@ -59,6 +64,32 @@ class Evaluation:
                 prediction = stock()
         self._last_rows_and_loss = len(batch.get("input_ids", ())), prediction[0]
         return prediction
+
+    def score_rows(self, dataset: Dataset, loaders: Loaders) -> list[dict[str, list[float]]]:
+        """Empty where TRL's own collator encodes the rows."""
+        if not loaders.uses_own_collator:
+            return []
+        trainer = self.trainer
+        engines = self.engines
+        objective = engines.objective()
+
+        def read(batch: Batch) -> list[dict[str, list[float]]]:
+            groups = (
+                None if engines.uses_stock_trl or trainer.is_deepspeed_enabled else engines.read_everywhere([batch])
+            )
+            if groups is not None:
+                (scored,) = engines.learner().score(groups)
+            else:
+                with engines.serving(fast=True), trainer.accelerator.autocast():
+                    scored = engines.scored_by_calls(trainer.model, batch)
+            rows = _by_group(scored, objective, generates=engines.head.generates)
+            return rows if objective.kind is not DataKind.SUPERVISED else _with_turns_summed(rows, batch)
+
+        engines.check()
+        engines.refresh_towers()
+        size = max(WINDOW_PAIRS if engines.packed and self.looks_ahead else 1, trainer.args.eval_batch_size)
+        with torch.no_grad(), torch.random.fork_rng([]), compat.training_only(trainer.model, (), kernels=False):
+            return loaders.for_each_row(dataset, range(len(dataset)), size, "Scoring held-out rows", read)
 
     def _set_window(self, batches: list[Batch]) -> None:
         self._window = batches
@@ -89,6 +120,30 @@ class Evaluation:
         if not accelerator.gradient_state.end_of_dataloader:
             return accelerator.gather_for_metrics(data)
         return recursively_apply(gather, data)
+
+
+def _by_group(scored: Scored, objective: Objective, *, generates: bool) -> list[dict[str, list[float]]]:
+    found: dict[str, Tensor | np.ndarray | None] = {
+        "score": scored.logps if generates else scored.policy.values,
+        "tokens": scored.lengths,
+        "reward": objective.rewards(scored),
+        "reference": scored.ref_logps if objective.has_reference else None,
+    }
+    columns = {name: values.tolist() for name, values in found.items() if values is not None}
+    rows = []
+    for first, group in zip(scored.firsts, scored.groups, strict=True):
+        replies = len({sample.reply for sample in group.samples if sample.needs_gradient})
+        rows.append({name: values[first : first + replies] for name, values in columns.items()})
+    return rows
+
+
+def _with_turns_summed(samples: list[dict[str, list[float]]], batch: Any) -> list[dict[str, list[float]]]:
+    """In SFT each sample has a row of its own, and those of one example share the very object that is their origin."""
+    rows = []
+    for _, run in groupby(zip(batch.origins, samples, strict=True), key=lambda found: id(found[0])):
+        turns = [sample for _, sample in run]
+        rows.append({name: [sum(turn[name][0] for turn in turns)] for name in turns[0]})
+    return rows
 
 
 class _LookingAhead:

@@ -16,6 +16,7 @@ from prefpad.engine.heads import TokenHead
 from prefpad.objectives.kto import KTO, KTO_LOSSES
 from prefpad.trainers.base import ComputeMetrics, Optimizers, PrefPadTrainer, default_config
 from prefpad.trainers.batches import Batch, Collator, on_host
+from prefpad.trainers.calls import has_samples
 from prefpad.trainers.config import PrefPadKTOConfig, require_known
 from prefpad.trainers.data import DataLike, Encoded
 from prefpad.trainers.engines import fastest_head
@@ -67,7 +68,7 @@ class PrefPadKTOTrainer(PrefPadTrainer, KTOTrainer):
         """TRL averages the ranks' KL estimates, which is wrong where their batches differ. It gets that of all rows."""
         engines = self._parts.engines
         left_to_trl = engines.uses_stock_trl or engines.why_trls_loss() or compat.overridden(self, compat.KL_METHOD)
-        if left_to_trl or not self.calculate_KL or not self.precompute_ref_logps:
+        if left_to_trl or has_samples(batch) or not self.calculate_KL or not self.precompute_ref_logps:
             return super()._loss_of_calls(model, batch, return_outputs)
         if torch.is_grad_enabled():  # the runner itself counts only passes with gradients
             mask = on_host(batch)["KL_attention_mask"]

@@ -18,11 +18,15 @@ from prefpad.collate.collator import PrefPadCollator
 from prefpad.collate.sampler import RankBatches, grouped_order
 from prefpad.core.groups import Sample
 from prefpad.core.tree import Slots
+from prefpad.data.records import DataKind, T
 from prefpad.encode.table import COLLATED_COLUMNS, id_columns
 from prefpad.errors import PrefPadError
 from prefpad.notices import say
-from prefpad.trainers.batches import FILE_ROW, Collate, Columns
+from prefpad.progress import tracked
+from prefpad.trainers.batches import FILE_ROW, REFERENCE_KEYS, Collate, Columns
 from prefpad.trainers.data import column, data_seed
+
+_PAIRS_SAMPLED = 256
 
 
 @dataclass
@@ -90,19 +94,43 @@ class Loaders:
             worker_init_fn=partial(seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index),
         )
 
-    def report_grouping(self) -> None:
-        if isinstance(dataset := self.trainer.train_dataset, Dataset) and "prompt_key" in dataset.column_names:
-            saving = _saving_from_grouping(self.needed_columns(dataset), self.trainer.args.per_device_train_batch_size)
-            if self.grouped:
-                say(f"`group_by_prompt` saves about {max(saving, 0):.0%} of the tokens computed.")
-            elif saving >= 0.05:
-                say(f"Prompts repeat: `group_by_prompt=True` would save about {saving:.0%} of the tokens computed.")
+    def for_each_row(
+        self, dataset: Dataset, order: Sequence[int], batch_size: int, title: str, read: Callable[[Any], Sequence[T]]
+    ) -> list[T]:
+        """What `read` makes of each row of its batch, for all rows and on every rank. Each rank takes a share."""
+        accelerator = self.trainer.accelerator
+        sampler = RankBatches(lambda epoch: order, len(dataset), batch_size, accelerator.num_processes)
+        mine = list(sampler)[accelerator.process_index :: accelerator.num_processes]
+        results: dict[int, T] = {}
+        for rows, batch in zip(mine, tracked(self.over(dataset, mine), title, len(mine)), strict=True):
+            ranks.raise_together(batch.error)
+            results.update(zip(rows, read(batch.to(accelerator.device)), strict=False))  # a dummy has no rows
+        for found in ranks.gather_objects(results):
+            results.update(found)
+        return [results[row] for row in range(len(dataset))]
+
+    def report_grouping(self, kind: DataKind) -> None:
+        dataset = self.trainer.train_dataset
+        stored = isinstance(dataset, Dataset) and "prompt_key" in dataset.column_names
+        if not stored or kind not in (DataKind.PAIRS, DataKind.UNPAIRED):
+            return
+        batch_size = self.trainer.args.per_device_train_batch_size
+        in_batches, in_groups = _savings_from_grouping(self.needed_columns(dataset), batch_size)
+        if self.grouped:
+            say(f"`group_by_prompt` saves about {max(in_batches, 0):.0%} of the tokens computed.")
+        elif in_batches >= 0.05:
+            say(f"Prompts repeat: `group_by_prompt=True` would save about {in_batches:.0%} of the tokens computed.")
+        if kind is DataKind.PAIRS and in_groups >= 0.05:
+            say(
+                f'`group_loss="pairs"` would compute each prompt and each reply once, and save about {in_groups:.0%} '
+                "of the tokens of shuffled pairs. A prompt would then count as one example."
+            )
 
     def _columns(self) -> frozenset[str] | None:
         """The columns for the collator, or None for all. They include ours, whichever ones a subclass names."""
         if not self.trainer.args.remove_unused_columns and not self.collates_itself:
             return None
-        return frozenset([*COLLATED_COLUMNS, *compat.signature_columns(self.trainer)])
+        return frozenset([*COLLATED_COLUMNS, *REFERENCE_KEYS[DataKind.GROUPS], *compat.signature_columns(self.trainer)])
 
     def _rank_batches(self, dataset: Dataset, balanced: bool) -> RankBatches:
         """A sampler whose order is the one that transformers gives a single process, unless prompts are grouped."""
@@ -136,25 +164,32 @@ class Loaders:
         )
 
 
-def _saving_from_grouping(dataset: Dataset, batch_size: int) -> float:
-    """The share of packed tokens that `group_by_prompt` saves, from a sample of about 256 pairs in each order."""
+def _savings_from_grouping(dataset: Dataset, batch_size: int) -> tuple[float, float]:
+    """The shares of packed tokens that `group_by_prompt` and `group_loss` save, from samples of about 256 pairs."""
     prompts = column(dataset, "prompt_key")
-    if batch_size == 1 or len(np.unique(prompts)) == len(prompts):
-        return 0.0
-
+    if len(distinct := np.unique(prompts)) == len(prompts):
+        return 0.0, 0.0
     replies = [name for name in id_columns(dataset.column_names) if name != "prompt_ids"]
 
-    def packed_share(order: Sequence[int]) -> float:
-        packed = alone = 0
-        for start in range(0, min(len(order), 256), batch_size):
-            rows = dataset.__getitems__(list(order[start : start + batch_size]))
+    def packed_share(batches: Iterable[Sequence[int]]) -> float:
+        packed = alone = pairs = 0
+        for batch in batches:
+            rows = dataset.__getitems__(list(batch))
             sides = [[*row.get("prompt_ids", ()), *row[key]] for row in rows for key in replies]
             packed += Slots(packed=True).count([Sample(np.array(ids), np.empty(0)) for ids in sides])
             alone += sum(map(len, sides))
+            pairs += len(rows)
+            if pairs >= _PAIRS_SAMPLED:
+                break
         return packed / alone
 
-    shuffled = np.random.default_rng(0).permutation(len(prompts)).tolist()
-    return 1 - packed_share(grouped_order(prompts, batch_size, 0)) / packed_share(shuffled)
+    def in_batches(order: list[int]) -> float:
+        return packed_share(order[start : start + batch_size] for start in range(0, len(order), batch_size))
+
+    random = np.random.default_rng(0)
+    shuffled = in_batches(random.permutation(len(prompts)).tolist())
+    by_prompt = packed_share(np.flatnonzero(prompts == key).tolist() for key in random.permutation(distinct))
+    return 1 - in_batches(grouped_order(prompts, batch_size, 0)) / shuffled, 1 - by_prompt / shuffled
 
 
 @dataclass(eq=False)

@@ -7,21 +7,20 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 import xxhash
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 from transformers import Trainer
 from trl.models import prepare_deepspeed
 
 from prefpad import compat, ranks
-from prefpad.collate.sampler import RankBatches
+from prefpad.data.records import DataKind
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.store import digest, load_reference, save_reference
-from prefpad.encode.table import holds_images, ids_fingerprint
+from prefpad.encode.table import holds_images, ids_fingerprint, with_reply_values
 from prefpad.errors import PrefPadError
 from prefpad.models.weights import weights_fingerprint, weights_stamp
 from prefpad.notices import say, warn
-from prefpad.progress import tracked
-from prefpad.trainers.batches import KNOWN_KEYS, REFERENCE_KEYS, id_keys
+from prefpad.trainers.batches import KNOWN_KEYS, REFERENCE_KEYS, Batch, id_keys
 from prefpad.trainers.data import Encoded, column
 from prefpad.trainers.engines import Engines
 from prefpad.trainers.evaluation import WINDOW_PAIRS
@@ -43,26 +42,30 @@ class Precompute:
     def columns(self) -> tuple[str, ...]:
         """Where the log-probs go. KTO has none for KL rows unless its loss reads them."""
         objective = self.engines.objective()
-        return REFERENCE_KEYS[objective.replies][: 2 if getattr(objective, "with_kl", True) else 1]
+        return REFERENCE_KEYS[objective.kind][: 2 if getattr(objective, "with_kl", True) else 1]
 
     def with_reference(self, dataset: Encoded, name: str, batch_size: int) -> Dataset:
         if not isinstance(dataset, Dataset):
             raise PrefPadError("`precompute_ref_log_probs` cannot be used with a stream. Turn one of the two off.")
+        if any(dataset is known for known in self._computed):
+            return dataset
+        grouped = self.engines.objective().kind is DataKind.GROUPS
         present = [key for key in self.columns if key in dataset.column_names]
-        if len(present) == len(self.columns) and all(np.isfinite(column(dataset, key)).all() for key in present):
-            if not any(dataset is known for known in self._computed):
-                say(f"The {name} data's own reference log-probs are used as they are.")
+        if len(present) == len(self.columns) and (
+            grouped or all(np.isfinite(column(dataset, k)).all() for k in present)
+        ):
+            say(f"The {name} data's own reference log-probs are used as they are.")
             return dataset
         if present:
             warn(f"Some {name} pairs were cut or have no reference log-probs, so all of them are computed anew.")
         dataset = dataset.remove_columns(present)
         for key, values in zip(self.columns, self._cached(dataset, name, batch_size), strict=True):
-            dataset = dataset.add_column(key, values)
+            dataset = with_reply_values(dataset, key, values) if grouped else dataset.add_column(key, values)
         self._computed.append(dataset)
         return dataset
 
     def _cached(self, dataset: Dataset, name: str, batch_size: int) -> np.ndarray:
-        """`[columns, rows]`. Rank 0 alone uses the cache and tells the others, so the nodes need no shared disk."""
+        """`[columns, replies]`. Rank 0 alone uses the cache and tells the others, so the nodes need no shared disk."""
         trainer = self.trainer
         weights = self._reference_fingerprint()
         key = None
@@ -78,10 +81,11 @@ class Precompute:
             say(f"Reference log-probs for the {name} data come from the cache.")
             return logps
         with self._reference_model() as model:
-            logps = self._compute(model, dataset, name, batch_size)
+            by_row = self._compute(model, dataset, name, batch_size)
+        logps = np.concatenate(by_row, axis=1)
         with ranks.failing_together():
-            if len(bad := np.flatnonzero(~np.isfinite(logps).all(axis=0))):
-                row = dataset[int(bad[0])]
+            if bad := [number for number, values in enumerate(by_row) if not np.isfinite(values).all()]:
+                row = dataset[bad[0]]
                 raise PrefPadError(
                     f"{row['origin_source']}, {row['origin_unit']} {row['origin_number']}: the reference log-prob is "
                     f"not finite, as for {len(bad)} rows in all. Check the reference model, or use bf16 in place of "
@@ -139,9 +143,9 @@ class Precompute:
             finally:
                 engine.destroy()
 
-    def _compute(self, model: torch.nn.Module, dataset: Dataset, name: str, batch_size: int) -> np.ndarray:
+    def _compute(self, model: torch.nn.Module, dataset: Dataset, name: str, batch_size: int) -> list[np.ndarray]:
+        """For each row, `[columns, 1]`, or `[1, replies]` if it is a group."""
         trainer = self.trainer
-        accelerator = trainer.accelerator
         engines = self.engines
         runner = engines.reference.runner
         engines.check([runner])
@@ -149,23 +153,15 @@ class Precompute:
         if ours and runner.packed and not engines.uses_stock_trl and self.use_spare_memory:
             batch_size = max(batch_size, WINDOW_PAIRS)  # the engine divides it into passes that fit
 
-        # On the engine a score does not depend on its batch, so the pairs of one prompt can go together.
-        order = (
-            np.arange(len(dataset))
-            if engines.uses_stock_trl
-            else np.argsort(column(dataset, "prompt_key"), kind="stable")
-        )
-        sampler = RankBatches(lambda epoch: order.tolist(), len(dataset), batch_size, accelerator.num_processes)
-        mine = list(sampler)[accelerator.process_index :: accelerator.num_processes]
-        loader = self.loaders.over(dataset, mine)
-        results = []
+        def read(batch: Batch) -> list[np.ndarray]:
+            found = trainer.compute_ref_log_probs(model, compat.on_device(trainer, batch))
+            logps = torch.stack(found[: len(self.columns)]).float().cpu()
+            return [
+                own.numpy() for own in logps.split(batch["reply_counts"].tolist() if "reply_counts" in batch else 1, 1)
+            ]
+
+        order = list(range(len(dataset)))
+        if not engines.uses_stock_trl:  # a score does not depend on its batch, so one prompt's pairs can go together
+            order = np.argsort(column(dataset, "prompt_key"), kind="stable").tolist()
         with torch.no_grad(), compat.training_only(model, (), kernels=False), engines.serving([runner], fast=True):
-            for pairs, batch in zip(mine, tracked(loader, f"Reference log-probs, {name} data", len(mine)), strict=True):
-                ranks.raise_together(batch.error)
-                found = trainer.compute_ref_log_probs(model, compat.on_device(trainer, batch))
-                sides = torch.stack(found[: len(self.columns)])
-                results.append((pairs, sides.float().cpu().numpy()[:, : len(pairs)]))
-        logps = np.empty((len(self.columns), len(dataset)), dtype=np.float32)
-        for pairs, values in gather_object(results):
-            logps[:, pairs] = values
-        return logps
+            return self.loaders.for_each_row(dataset, order, batch_size, f"Reference log-probs, {name} data", read)

@@ -23,6 +23,7 @@ _SETTINGS = (
     *("learning_rate", "loss_type", "loss_weights", "beta", "label_smoothing", "center_rewards_coefficient"),
     *("desirable_weight", "undesirable_weight", "simpo_gamma", "cpo_alpha", "ld_alpha", "f_divergence_type"),
     *("use_weighting", "sync_ref_model", "margin_from_scores"),
+    *("group_loss", "soft_labels", "weight_column"),
 )
 
 

@@ -20,7 +20,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, TrainerCallback
 from trl import RewardConfig, RewardTrainer
 
 from prefpad import compat
-from prefpad.data.records import Origin
+from prefpad.data.records import DataKind, Origin, Reading
 from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import MASK_COLUMNS, any_ends_with
 from prefpad.encode.tokens import origin_of
@@ -30,16 +30,18 @@ from prefpad.models.framing import adding_nothing, framing_for_training, mark_se
 from prefpad.models.tokenizers import separate_pad_from_eos
 from prefpad.models.weights import base_model
 from prefpad.notices import say
+from prefpad.objectives.custom import CustomReward, LossFn
 from prefpad.objectives.reward import Reward
 from prefpad.trainers.base import ComputeMetrics, Optimizers, PrefPadTrainer, default_config
 from prefpad.trainers.base_copy import save_base_copy
 from prefpad.trainers.batches import Collator, Columns
-from prefpad.trainers.config import PrefPadRewardConfig
+from prefpad.trainers.config import PrefPadRewardConfig, check_loss_fn
 from prefpad.trainers.data import DataLike, Encoded, MappedStream, Unread, column, mapped
 from prefpad.trainers.setup import Arguments, Processor
 
 _SIDES = ("chosen_ids", "rejected_ids")
 _SCORES = ("score_chosen", "score_rejected")
+_NOT_FOR_TRL = ("self", "__class__", "packing", "loss_fn")
 _DROPPED = ("prompt_ids", *MASK_COLUMNS)
 
 
@@ -47,7 +49,7 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
     """A `trl.RewardTrainer` that computes no padding and each shared prefix once, and reads the last real token.
 
     It takes TRL's arguments. A dataset may also be a path, a folder from `prefpad prepare` or a Hub name. `packing`
-    overrides the config's setting.
+    overrides the config's setting. `loss_fn` takes a micro-batch's `ScoredPairs`, and returns each pair's loss.
     """
 
     _head = RewardHead()
@@ -71,9 +73,14 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         peft_config: PeftConfig | None = None,
         *,
         packing: bool | None = None,
+        loss_fn: LossFn | None = None,
     ) -> None:
-        given = {name: value for name, value in locals().items() if name not in ("self", "packing", "__class__")}
+        given = {name: value for name, value in locals().items() if name not in _NOT_FOR_TRL}
         given["args"] = args or default_config(PrefPadRewardConfig, model, "Reward")
+        if loss_fn is not None:
+            check_loss_fn(given["args"], loss_fn)
+            self._first_objective = CustomReward(function=loss_fn)
+            self._reads_rows = True
         self._construct(super().__init__, given, packing)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -139,7 +146,7 @@ class PrefPadRewardTrainer(PrefPadTrainer, RewardTrainer):
         from_scores = getattr(self._parts.data.args, "margin_from_scores", False)
         if from_scores and "margin" in getattr(encoded, "column_names", ()):
             self._parts.data.warn_once("The data's `margin` column is ignored, because `margin_from_scores` is set.")
-        return as_reward_rows(encoded, from_scores=from_scores)
+        return as_reward_rows(encoded, self._parts.data.reading)
 
 
 def _trains_head(peft: PeftConfig, model: PreTrainedModel) -> bool:
@@ -151,8 +158,11 @@ def _trains_head(peft: PeftConfig, model: PreTrainedModel) -> bool:
     return named and any(check_target_module_exists(peft, name) for name in heads)
 
 
-def as_reward_rows(encoded: Dataset | EncodedStream, *, from_scores: bool) -> Encoded:
+def as_reward_rows(encoded: Dataset | EncodedStream, reading: Reading) -> Encoded:
     """Encoded pairs in the form that TRL's reward trainer takes: two whole sequences, and a margin if any."""
+    if reading.kind is DataKind.GROUPS:  # TRL has no form for them
+        return encoded
+    from_scores = reading.margin_from_scores
     if not isinstance(encoded, Dataset):
         return MappedStream(encoded, partial(_streamed_rows, from_scores=from_scores))
     for name in _SCORES if from_scores else {"margin"} & set(encoded.column_names):

@@ -64,7 +64,7 @@ def resolve(
             say("A model compiled as a whole would recompile for each tree, so it runs eagerly. Set `torch_compile`.")
         compat.forget_earlier_trainers(base_model(extract_model_from_parallel(found, keep_torch_compile=False)))
         keep_quantized_weights_trainable(found)
-        if args.disable_dropout:
+        if getattr(args, "disable_dropout", False):
             disable_functional_dropout(found)
     return tokenizer, models
 
@@ -144,7 +144,7 @@ def _model(
     if quantization is not None and options.get("quantization_config") is not None:
         raise PrefPadError("`quantization_config` is given to the trainer and in `model_init_kwargs`. Keep one.")
     quantization = options.pop("quantization_config", None) or quantization
-    whole = not reward and (args.precompute_ref_log_probs or not peft)
+    whole = hasattr(args, "precompute_ref_log_probs") and (args.precompute_ref_log_probs or not peft)
     if (saved := adapter_config(model, options.get("revision"))) is not None:
         if peft:
             raise PrefPadError(
@@ -186,15 +186,19 @@ def _processor(given: Arguments, takes_images: bool) -> Processor:
     )
 
 
-def why_trls_collator(trainer: Trainer, given: Arguments) -> str | None:
-    """Why a dataset with images must reach the collator unread, as it does in TRL, or None."""
+def why_unread(trainer: Trainer, given: Arguments, *, images: bool) -> str | None:
+    """Why a dataset must reach the collator unread, as one with `images` does in TRL, or None."""
+    if (getattr(given["args"], "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):
+        return "`skip_prepare_dataset` is set"
+    if not images:
+        return None
     if not isinstance(given["data_collator"], PrefPadCollator | None):
         return "a `data_collator` is given"
     if compat.overridden(trainer, compat.DATASET_METHOD):
         return f"{type(trainer).__name__} overrides `{compat.DATASET_METHOD}`"
     given["processing_class"] = _processor(given, takes_images=True)
-    images = ImageEncoder.of(given["processing_class"])
-    return images.fault if images else None
+    encoder = ImageEncoder.of(given["processing_class"])
+    return encoder.fault if encoder else None
 
 
 def check_image_attention(model: PreTrainedModel) -> None:

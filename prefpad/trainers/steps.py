@@ -16,7 +16,7 @@ from transformers.training_args import OptimizerNames
 
 from prefpad import compat, ranks
 from prefpad.core.groups import Group
-from prefpad.data.records import Origin
+from prefpad.data.records import DataKind, Origin
 from prefpad.engine.memory.plan import reserved_bytes
 from prefpad.errors import PrefPadError
 from prefpad.models.sharding import uses_fsdp2
@@ -25,7 +25,7 @@ from prefpad.notices import say, warn
 from prefpad.objectives.base import Scored
 from prefpad.trainers.batches import Batch, count_groups, id_keys, raise_errors_of
 from prefpad.trainers.engines import Engines
-from prefpad.training.learner import Evaluated, Loop, Update, logged_metrics
+from prefpad.training.learner import Evaluated, Loop, Update, logged_metrics, pooled
 
 StockStep = Callable[[nn.Module, Batch], Tensor]
 
@@ -54,6 +54,7 @@ class Steps:
         self.totals: Counter[str] = Counter()
         self._rescores = False
         self._ends_with_dummy = False
+        self._dummy_tokens = 0
         self._on_dummy = False  # while code that sees each micro-batch has one
         self.begin_run()
 
@@ -81,9 +82,18 @@ class Steps:
         """These are the next step's micro-batches. If nothing has to see each, all are run when the last one comes."""
         raise_errors_of(batches)
         self._ends_with_dummy = bool(batches) and getattr(batches[-1], "dummy", False)
+        if self.engines.objective().divides_by_step:
+            mine = (batches[-1]["labels"][:, 1:] != -100).sum().item() if self._ends_with_dummy else 0
+            self._dummy_tokens = int(ranks.gather(mine).sum())
         self._plan()
         self.engines.require_even_images(batches)
         self._waiting = list(batches) if self.decide().mode is Mode.FAST else []
+
+    def tokens_in_step(self, counted: Tensor | int | None) -> Tensor | int | None:
+        """What TRL's code divides a token's loss by. The Trainer has `counted` those of the dummies too."""
+        if counted is None or not self.engines.objective().divides_by_step:
+            return counted
+        return torch.tensor(torch.inf) if self._on_dummy else counted - self._dummy_tokens
 
     def training_step(self, model: nn.Module, inputs: Batch, stock: StockStep) -> Tensor:
         trainer = self.trainer
@@ -111,19 +121,20 @@ class Steps:
     def loss_of(self, scored: Scored) -> Tensor:
         """One micro-batch's mean loss, for an evaluation or for code that must see each. Its metrics are logged."""
         objective = self.engines.objective()
-        loss = objective(scored)
         real = 0 if self._on_dummy else len(scored.groups)
         state = self.trainer.accelerator.gradient_state
         # An evaluation's last batch is filled up with repeated examples. TRL counts them in its own losses' metrics.
         if not self.trainer.model.training and state.end_of_dataloader and state.remainder > 0 and not objective.in_trl:
             real = state.remainder - self.trainer.accelerator.process_index * len(scored.groups)
-        groups = [replace(group, filler=number >= real) for number, group in enumerate(scored.groups)]
-        self._record([Evaluated(replace(scored, groups=groups), loss)])
-        return loss.total / max(objective.count(scored.groups), 1)
+        scored = replace(scored, groups=[replace(group, filler=at >= real) for at, group in enumerate(scored.groups)])
+        loss = objective(scored if scored.pooled is not None else pooled(objective, [scored])[0])
+        self._record([Evaluated(scored, loss.metrics)])
+        return loss.mean(objective.count(scored.groups))
 
     def _record(self, batches: Sequence[Evaluated]) -> None:
+        pools = self.engines.objective().pools_metrics
         for metrics in logged_metrics(batches) if batches else ():
-            compat.record_metrics(self.trainer, metrics)
+            compat.record_metrics(self.trainer, metrics, pooled=pools)
 
     def _why_served(self) -> str | None:
         trainer = self.trainer
@@ -232,11 +243,12 @@ class Steps:
         That always comes last in its step, so we find it by its position if a subclass has rebuilt it.
         """
         ends_with_dummy = self._ends_with_dummy and self.trainer.accelerator.sync_gradients
-        replies = self.engines.objective().replies
+        kind = self.engines.objective().kind
         counts = []
         for batch in batches:
             dummy = getattr(batch, "dummy", False) or (ends_with_dummy and batch is batches[-1])
-            counts.append(0 if dummy else max(count_groups(batch, replies), 1))
+            examples = getattr(batch, "examples", 0) if kind is DataKind.SUPERVISED else 0  # a row is a sample there
+            counts.append(0 if dummy else examples or max(count_groups(batch, kind), 1))
         return counts
 
     def _reducing(self, model: nn.Module, last: bool) -> AbstractContextManager[None]:
@@ -257,7 +269,7 @@ class Steps:
         padded = sum(batch[key].numel() for batch in batches for key in id_keys(batch))
         mine = [padded if tokens is None else tokens, padded, sum(self._examples(batches)), not finite]
         *counts, bad = ranks.gather(mine).sum(axis=0).tolist()
-        names = ("tokens/computed", "tokens/padded", f"{self.engines.objective().noun}s")
+        names = ("tokens/computed", "tokens/padded", f"{self.engines.objective().kind.noun}s")
         self.totals.update(dict(zip(names, counts, strict=True)))
         if not bad:
             return

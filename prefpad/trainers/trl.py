@@ -146,8 +146,13 @@ class Overrides(Trainer):
         return batches, items
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | int | None = None) -> Tensor:
-        stock = partial(super().training_step, num_items_in_batch=num_items_in_batch)
-        return self._parts.steps.training_step(model, inputs, stock)
+        steps = self._parts.steps
+        stock = super().training_step
+
+        def one_batch(model: nn.Module, batch: Batch) -> Tensor:
+            return stock(model, batch, num_items_in_batch=steps.tokens_in_step(num_items_in_batch))
+
+        return steps.training_step(model, inputs, one_batch)
 
     def compute_loss(
         self,
@@ -157,7 +162,9 @@ class Overrides(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Tensor | tuple[Tensor, Any]:
         with self._parts.engines.serving():
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            if hasattr(super(), "_compute_loss") or self._parts.engines.objective().in_trl:
+                return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            return self._loss_of_calls(model, inputs, return_outputs)
 
     def _compute_loss(self, model: nn.Module, inputs: Batch, return_outputs: bool) -> Any:
         return self._loss_of_calls(model, inputs, return_outputs)
@@ -233,6 +240,28 @@ class Overrides(Trainer):
         self.model_wrapped = self.model
         self.accelerator.free_memory()  # which also collects garbage, and so the wrappers of earlier trainers
         getattr(super(), "end", self.accelerator.end_training)()  # older Trainers have none
+
+
+class SFTOverrides(Overrides):
+    """TRL's SFT trainer prepares its data with other arguments, and has no `_compute_loss`."""
+
+    @property
+    def _trl_loss(self) -> Forward:
+        return super(Overrides, self).compute_loss.__func__
+
+    def _prepare_dataset(  # type: ignore[override]
+        self,
+        dataset: DataLike,
+        processing_class: object,
+        args: TrainingArguments,
+        packing: bool,
+        formatting_func: object,
+        dataset_name: str,
+    ) -> Encoded:
+        encoded = self._parts.encoding.prepare(dataset, dataset_name)
+        if not packing:
+            return encoded
+        return super(Overrides, self)._prepare_dataset(encoded, processing_class, args, packing, None, dataset_name)
 
 
 def _never_saved(model: nn.Module) -> Container[str]:

@@ -22,7 +22,7 @@ from prefpad.engine.passes import upload
 from prefpad.engine.reference import Reference
 from prefpad.engine.runner import Runner
 from prefpad.engine.step import MicroBatches, Step, for_inference
-from prefpad.objectives.base import Loss, Objective, Scored, Together
+from prefpad.objectives.base import Metric, Objective, Scored, Together
 
 # What training on a token costs, counted in forward passes. With LoRA it is 2, and recomputing every layer adds 1.
 _TRAINING_COST = 2.5
@@ -41,16 +41,16 @@ class Loop:
 
 class Evaluated(NamedTuple):
     scored: Scored
-    loss: Loss
+    metrics: dict[str, Metric]
 
     def detached(self) -> "Evaluated":
         """A graph that outlives its backward pass would keep some of its activations."""
         metrics = {
             name: metric._replace(columns=tuple(c.detach() if isinstance(c, Tensor) else c for c in metric.columns))
-            for name, metric in self.loss.metrics.items()
+            for name, metric in self.metrics.items()
         }
         scored = replace(self.scored, policy=self.scored.policy.detached())
-        return Evaluated(scored, Loss(self.loss.total.detach(), metrics))
+        return Evaluated(scored, metrics)
 
 
 class Update(NamedTuple):
@@ -92,7 +92,7 @@ class Learner:
         """Adds the gradient of the step's loss to the weights'. Averaged over the ranks, it is that of one process."""
         loop = loop or Loop()
         runner = self.policy
-        weights = self._weights(batches, loop.accumulation or len(batches))
+        weights, balance_weights = self._weights(batches, loop.accumulation or len(batches))
         step = self.plan(batches)
         done: list[Evaluated] = []
         totals = []
@@ -105,15 +105,18 @@ class Learner:
             for planned in step.passes:
                 with loop.around_pass(planned is step.passes[-1]):
                     found = next(passes)
-                    scored = self._pooled([Scored(batches[n], found[n], references[n]) for n in planned.batches])
+                    scored = pooled(
+                        self.objective, [Scored(batches[n], found[n], references[n]) for n in planned.batches]
+                    )
                     terms = []
                     for number, batch in zip(planned.batches, scored, strict=True):
                         if self.objective.may_couple and planned.divided and planned.counts and not step.rescored:
                             checks[number].watch(step.places(planned.work, number), batch.policy.values)
                         loss = self.objective(batch)
-                        terms.append(loss.total * (weights[number] * planned.counts))
+                        term = loss.total * weights[number] + loss.balance * balance_weights[number]
+                        terms.append(term if planned.counts else 0 * term)
                         if planned.last:
-                            done.append(Evaluated(batch, loss).detached())
+                            done.append(Evaluated(batch, loss.metrics).detached())
                             totals.append(terms[-1].detach())
                     loop.backward(torch.stack(terms).sum())
         # Every rank divides the same micro-batches, so either all of them make this collective call or none does.
@@ -129,7 +132,7 @@ class Learner:
             return list(map(Scored, batches, policy, self._reference_scores(step, remember=True)))
 
         with self._fast():
-            return self._pooled(for_inference(self.policy, batches, use))
+            return pooled(self.objective, for_inference(self.policy, batches, use))
 
     @torch.no_grad()
     def reference_logps(self, groups: Sequence[Group], *, remember: bool) -> Scored:
@@ -139,12 +142,14 @@ class Learner:
         (scores,) = for_inference(reference.runner, [groups], lambda step: step.scores_by(reference, remember))
         return Scored(groups, scores, scores.values)
 
-    def _weights(self, batches: MicroBatches, accumulation: int) -> list[float]:
-        """What each micro-batch's summed loss is multiplied by. One that holds only fillers gets 0."""
-        mine = np.array([self.objective.count([group for group in batch if not group.filler]) for batch in batches])
-        counts = ranks.gather(mine)
-        divisors = counts.sum() if self.objective.divides_by_step else counts.sum(axis=0) * accumulation
-        return ((mine > 0) * len(counts) / np.maximum(divisors, 1)).tolist()
+    def _weights(self, batches: MicroBatches, accumulation: int) -> tuple[list[float], list[float]]:
+        """What each micro-batch's summed loss is multiplied by, and its load-balancing loss. Fillers alone get 0."""
+        real = [[group for group in batch if not group.filler] for batch in batches]
+        mine = np.array([list(map(self.objective.count, real)), list(map(len, real))])
+        everyone = ranks.gather(mine)
+        counts, groups = everyone.mean(axis=0)
+        divisors = counts.sum() if self.objective.divides_by_step else counts * accumulation
+        return ((mine[0] > 0) / np.maximum(divisors, 1e-9)).tolist(), (mine[1] / (groups * accumulation)).tolist()
 
     def _should_score_constants_first(self, batches: MicroBatches, budget: int | None) -> bool:
         """Whether the samples that need no gradient get passes of their own. All ranks agree.
@@ -171,41 +176,42 @@ class Learner:
         assert self.reference is not None
         return [scores.values for scores in step.scores_by(self.reference, remember)]
 
-    def _pooled(self, batches: list[Scored]) -> list[Scored]:
-        """With the sums that the objective needs from all ranks, which cross in one call."""
-        mine = []
-        for batch in batches:
-            if (sums := self.objective.to_pool(batch)) is None:
-                return batches
-            mine.append(sums * (not batch.groups[0].filler))
-        return [replace(batch, pooled=sums) for batch, sums in zip(batches, ranks.add(torch.stack(mine)), strict=True)]
-
     @contextmanager
     def _fast(self) -> Iterator[None]:
         with self.policy.fast(), nullcontext() if self.reference is None else self.reference.runner.fast():
             yield
 
 
-def logged_metrics(batches: Sequence[Evaluated]) -> list[dict[str, float]]:
-    """Each micro-batch's metrics over all ranks. They leave the device in one copy, and cross the ranks together."""
-    columns = [column for batch in batches for metric in batch.loss.metrics.values() for column in metric.columns]
+def pooled(objective: Objective, batches: list[Scored]) -> list[Scored]:
+    """With the sums that the objective needs from all ranks, which cross in one call."""
+    mine = []
+    for batch in batches:
+        if (sums := objective.to_pool(batch)) is None:
+            return batches
+        mine.append(sums * (not batch.groups[0].filler))
+    return [replace(batch, pooled=sums) for batch, sums in zip(batches, ranks.add(torch.stack(mine)), strict=True)]
+
+
+def logged_metrics(batches: Sequence[Evaluated]) -> list[dict[str, tuple[float, float]]]:
+    """Each micro-batch's totals and counts over all ranks. They leave the device in one copy, and cross together."""
+    columns = [column for batch in batches for metric in batch.metrics.values() for column in metric.columns]
     tensors = [column.detach().float() for column in columns if isinstance(column, Tensor)]
     copies = iter(torch.cat(tensors).cpu().double().split([len(tensor) for tensor in tensors]))
     mine = []
-    for scored, loss in batches:
+    for scored, metrics in batches:
         counted = np.array([not group.filler for group in scored.groups])
         kept = {}
-        for name, metric in loss.metrics.items():
+        for name, metric in metrics.items():
             arrays = [next(copies).numpy() if isinstance(column, Tensor) else column for column in metric.columns]
             kept[name] = [array[counted[metric.owners]] for array in arrays]
         mine.append(kept)
     logged = []
     for batch, everyone in zip(batches, zip(*ranks.gather_objects(mine), strict=True), strict=True):
         values = {}
-        for name, metric in batch.loss.metrics.items():
+        for name, metric in batch.metrics.items():
             parts = [kept[name] for kept in everyone if name in kept]
             values[name] = metric.combine(*map(np.concatenate, zip(*parts, strict=True)))
-        logged.append({name: float(value) for name, value in values.items() if value is not None})
+        logged.append({name: (float(total), float(count)) for name, (total, count) in values.items() if count})
     return logged
 
 

@@ -14,11 +14,11 @@ import trl
 from datasets import Dataset
 from transformers import PreTrainedTokenizerFast, Trainer
 from transformers.masking_utils import create_causal_mask
-from trl import DPOTrainer, KTOTrainer, RewardTrainer
+from trl import DPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer
 from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head
 
 import prefpad
-from prefpad import PrefPadDPOTrainer, PrefPadError, PrefPadKTOTrainer, PrefPadRewardTrainer, compat
+from prefpad import PrefPadDPOTrainer, PrefPadError, PrefPadKTOTrainer, PrefPadRewardTrainer, PrefPadSFTTrainer, compat
 from prefpad.engine.logprobs import TokenScores
 from prefpad.engine.passes import Scores
 from prefpad.engine.route import Route
@@ -28,7 +28,18 @@ from tests.tiny import text_pairs, tiny_model
 from tests.trainers.twins import build, lora, one_step
 
 PREPARE = ["dataset", "processing_class", "args", "dataset_name"]
-TWINS = [(PrefPadDPOTrainer, DPOTrainer), (PrefPadKTOTrainer, KTOTrainer), (PrefPadRewardTrainer, RewardTrainer)]
+TWINS = [
+    (PrefPadDPOTrainer, DPOTrainer),
+    (PrefPadKTOTrainer, KTOTrainer),
+    (PrefPadRewardTrainer, RewardTrainer),
+    (PrefPadSFTTrainer, SFTTrainer),
+]
+ADDED = {
+    DPOTrainer: ["packing", "loss_fn", "reference_free"],
+    KTOTrainer: ["packing"],
+    RewardTrainer: ["packing", "loss_fn"],
+    SFTTrainer: [],
+}
 
 
 @pytest.mark.parametrize(
@@ -64,7 +75,7 @@ def test_the_methods_that_we_override_or_call_keep_their_arguments(owner, method
 
 @pytest.mark.parametrize(("ours", "theirs"), TWINS)
 def test_our_constructors_take_trls_arguments_in_trls_order(ours, theirs):
-    added = ["packing", "loss_fn", "reference_free"] if theirs is DPOTrainer else ["packing"]
+    added = ADDED[theirs]
     assert list(inspect.signature(ours).parameters) == [*inspect.signature(theirs).parameters, *added]
 
 
@@ -94,7 +105,7 @@ def test_every_method_that_we_override_takes_what_trls_takes(ours, theirs):
         if name != "__init__" and getattr(theirs, name, method) is not method
     ]
     assert {"compute_loss", "training_step", "prediction_step", "_prepare_dataset", "save_model"} <= set(overridden)
-    required = compat.library_methods(Overrides, with_reference=theirs is not RewardTrainer)
+    required = compat.library_methods(Overrides, with_reference=theirs in (DPOTrainer, KTOTrainer))
     assert set(overridden) - {"end"} == set(required)
     for name in overridden:
         stock = getattr(Trainer if name == "training_step" else theirs, name)  # TRL's own takes *args

@@ -180,6 +180,11 @@ def test_a_collator_gets_the_columns_of_a_stream_or_file_that_it_would_in_trl(tm
         assert seen == [{key: row[key] for key in columns} for row in ROWS]
 
 
+def test_a_file_is_not_read_again_for_columns_that_nothing_asks_for(tmp_path):
+    write_rows(path := tmp_path / "pairs.jsonl", ROWS)
+    assert "file_row" not in training(tmp_path, None, str(path)).train_dataset.column_names
+
+
 def test_a_padded_streams_own_masks_do_not_reach_our_collator(tmp_path):
     row = {"prompt_ids": [5], "chosen_ids": [6, 0], "chosen_attention_mask": [1, 0], "rejected_ids": [7, 8]}
     stream = Dataset.from_list([row]).to_iterable_dataset()

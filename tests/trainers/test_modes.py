@@ -12,8 +12,7 @@ from trl import DPOTrainer, KTOTrainer, RewardTrainer
 import prefpad
 from prefpad import PrefPadError
 from prefpad.objectives import table
-from prefpad.objectives.dpo import lead
-from prefpad.objectives.pairs import DIVERGENCES, PairLoss
+from prefpad.objectives.dpo import DIVERGENCES, PairLoss, lead
 from tests.tiny import text_pairs
 from tests.trainers.twins import LOSSES, assert_same_step, build, logged, lora, one_step, parts_of, whole_run
 

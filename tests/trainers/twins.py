@@ -9,7 +9,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import TrainerCallback
-from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
 from prefpad import (
     PrefPadDPOConfig,
@@ -18,6 +18,8 @@ from prefpad import (
     PrefPadKTOTrainer,
     PrefPadRewardConfig,
     PrefPadRewardTrainer,
+    PrefPadSFTConfig,
+    PrefPadSFTTrainer,
 )
 from prefpad.stack import release
 from tests.stacks import checkpoint_activations, in_kto_order, in_this_stack
@@ -30,6 +32,8 @@ CLASSES = {
     ("kto", False): (PrefPadKTOTrainer, PrefPadKTOConfig),
     ("reward", True): (RewardTrainer, RewardConfig),
     ("reward", False): (PrefPadRewardTrainer, PrefPadRewardConfig),
+    ("sft", True): (SFTTrainer, SFTConfig),
+    ("sft", False): (PrefPadSFTTrainer, PrefPadSFTConfig),
 }
 LOSSES = [
     *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
@@ -54,7 +58,7 @@ def build(folder, task="dpo", *, stock=False, family="llama", rows=None, with_=N
     given = dict(with_ or {})
     if "model" not in given:
         given["model"] = tiny_model(family, task)
-        if task != "reward" and "peft_config" not in given:
+        if task in ("dpo", "kto") and "peft_config" not in given:
             given.setdefault("ref_model", tiny_model(family, seed=1))
     given.setdefault("processing_class", tiny_tokenizer())
     given.setdefault("train_dataset", Dataset.from_list(rows or text_pairs(6)))

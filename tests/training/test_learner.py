@@ -10,7 +10,7 @@ from prefpad.engine.memory.plan import Limits
 from prefpad.engine.reference import Reference
 from prefpad.engine.runner import Runner
 from prefpad.engine.scorer import Scorer
-from prefpad.objectives.pairs import Preference
+from prefpad.objectives.dpo import Preference
 from prefpad.objectives.table import LOSSES
 from prefpad.training.learner import Learner
 from tests.engine.oracle import branching_pairs
