@@ -149,6 +149,14 @@ def spread(values: Any) -> dict[str, float]:
     return {name: float(f"{value:.5g}") for name, value in summary.items()}
 
 
+def show_epochs(sides: dict[str, dict[str, dict[str, float]]], baseline: str) -> None:
+    print(f"\n{'':24}{'seconds':>9}{f'{baseline} ÷ this':>30}{'peak MiB':>10}{'slots':>10}{'loss':>9}")
+    for name, side in sides.items():
+        seconds, memory, slots, loss = (side[key]["median"] for key in ("seconds", "peak_mib", "slots", "loss"))
+        speed = sides[baseline]["seconds"]["median"] / seconds
+        print(f"{name:24}{seconds:9.1f}{speed:30.2f}{memory:10.0f}{slots:10.0f}{loss:9.4f}")
+
+
 def machine() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     names = [line for line in cpuinfo.read_text().splitlines() if "model name" in line] if cpuinfo.exists() else []

@@ -27,6 +27,8 @@ def draw_all(folder: Path) -> None:
         _save(throughput(reports), folder / "throughput.png")
     if (folder / "shapes.json").exists():
         _save(shapes(json.loads((folder / "shapes.json").read_text())), folder / "shapes.png")
+    if (folder / "group-curves.json").exists():
+        _save(group_curves(json.loads((folder / "group-curves.json").read_text())), folder / "group-curves.png")
     if (folder / "same-training.json").exists():
         _save(same_training(json.loads((folder / "same-training.json").read_text())), folder / "same-training.png")
 
@@ -84,6 +86,28 @@ def same_training(report: dict[str, Any]) -> Figure:
         f"DPO on {report['pairs']:,} pairs of {report['data']}, {report['held_out']} held out\n{_model(report)}, LoRA"
     )
     figure.suptitle(_setting(report, subject), fontsize=9, color="#555", parse_math=False)
+    return figure
+
+
+def group_curves(report: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    colours = (COLOURS["TRL at its best"], COLOURS["prefpad"])
+    for (name, curve), colour in zip(report["sides"].items(), colours, strict=True):
+        minutes = [seconds / 60 for seconds in curve["seconds"]]
+        axes.plot(minutes, curve["accuracy"], label=f"by {name}", color=colour, marker="o", markersize=4)
+    axes.set(xlabel="minutes of training", ylabel="held-out accuracy", xlim=(0, None))
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    machine = report["machine"]
+    figure.suptitle(
+        f"A reward model on {report['pairs']:,} pairs of {report['data']}, {report['held_out']} held out\n"
+        f"{report['layers']} layers of {_model(report)}, LoRA, {machine['gpu'] or machine['cpu']}",
+        fontsize=9,
+        color="#555",
+        parse_math=False,
+    )
     return figure
 
 

@@ -30,7 +30,7 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
-from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
 from prefpad import (
     PrefPadDPOConfig,
@@ -39,6 +39,8 @@ from prefpad import (
     PrefPadKTOTrainer,
     PrefPadRewardConfig,
     PrefPadRewardTrainer,
+    PrefPadSFTConfig,
+    PrefPadSFTTrainer,
 )
 from prefpad.models.tokenizers import separate_pad_from_eos
 
@@ -51,6 +53,8 @@ CLASSES = {
     ("dpo", "prefpad"): (PrefPadDPOTrainer, PrefPadDPOConfig),
     ("kto", "prefpad"): (PrefPadKTOTrainer, PrefPadKTOConfig),
     ("reward", "prefpad"): (PrefPadRewardTrainer, PrefPadRewardConfig),
+    ("sft", "trl"): (SFTTrainer, SFTConfig),
+    ("sft", "prefpad"): (PrefPadSFTTrainer, PrefPadSFTConfig),
 }
 
 
@@ -129,7 +133,9 @@ def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
     trainer = trainer_class(
         model,
         args=config,
-        train_dataset=Dataset.from_list(rows),
+        train_dataset=Dataset.from_list(
+            rows,
+        ),
         processing_class=tokenizer,
         peft_config=LoraConfig(
             r=16, lora_alpha=32, target_modules=targets, task_type="SEQ_CLS" if reward else "CAUSAL_LM"
@@ -148,7 +154,7 @@ def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
 
 def warm_up(job: dict[str, Any], folder: str) -> None:
     """On a GPU, one epoch, because cuDNN prepares each new shape once. On a CPU, two short pairs, for imports."""
-    rows = job["rows"] if CUDA else sorted(job["rows"], key=lambda row: len(str(row)))[:2]
+    rows = job["rows"] if CUDA else job.get("warm_up") or sorted(job["rows"], key=lambda row: len(str(row)))[:2]
     rows = [{**row, "images": []} if "images" in row and not CUDA else row for row in rows]
     build_trainer({**job, "rows": rows, "epochs": 1}, folder, Clock()).train()
     gc.collect()
@@ -184,6 +190,7 @@ def measure(job: dict[str, Any]) -> dict[str, float]:
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         "pairs_per_second": pairs / clock.seconds[0],
+        "seconds": clock.seconds[0],
         **({"later_pairs_per_second": pairs / clock.seconds[-1]} if job["epochs"] > 1 else {}),
         "peak_mib": (torch.cuda.max_memory_allocated() if CUDA else resident) / 2**20,
         **({"estimated_mib": estimated_peak(trainer) / 2**20} if CUDA and job["library"] == "prefpad" else {}),
