@@ -17,7 +17,8 @@ from prefpad.collate.pad import round_up
 from prefpad.core.groups import Group, Sample, samples_of
 from prefpad.encode.tokens import shared_length
 
-KEYS_PER_TOKEN = 4  # the most that attention gathers at once. A tree that needs more is worked through in parts
+_KEYS_PER_TOKEN = 4  # the most that attention gathers at once. A tree that needs more is worked through in parts
+_PART_KEYS_PER_TOKEN = 2  # in one part, which is gathered in fp32
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,24 @@ def plan_tree(sequences: Sequence[np.ndarray], multiple: int | None = None) -> T
     return Tree(np.concatenate(ids), np.concatenate(depths), paths, lengths, contexts)
 
 
+def attention_parts(keys: Sequence[int], tokens: int) -> list[range]:
+    """The runs of segments that attend together. `keys` has the length of each one's path.
+
+    >>> attention_parts([5, 5, 5, 5], tokens=8)
+    [range(0, 4)]
+    >>> attention_parts([20] * 6, tokens=25)
+    [range(0, 2), range(2, 4), range(4, 6)]
+    """
+    starts = [0]
+    total = 0
+    for index, length in enumerate(keys if sum(keys) > _KEYS_PER_TOKEN * tokens else ()):
+        total += length
+        if total > _PART_KEYS_PER_TOKEN * tokens:
+            starts.append(index)
+            total = length
+    return [range(start, end) for start, end in pairwise([*starts, len(keys)])]
+
+
 class Size(NamedTuple):
     """What a pass's time and memory follow: its slots, gathered keys, attention scores and scored tokens."""
 
@@ -114,8 +133,10 @@ class Slots:
         lengths = np.array([len(ids) for ids in ordered])
         new = lengths - [0, *(shared_length(a, b) for a, b in pairwise(ordered))]
         tokens = round_up(int(new.sum()), self.multiple)
-        segments = int((new > 0).sum() + (tokens > new.sum()))  # the padding is one
-        keys = min(int(lengths[new > 0].sum()), KEYS_PER_TOKEN * tokens)
+        paths = lengths[new > 0].tolist()
+        parts = attention_parts(paths, tokens)
+        segments = max(map(len, parts)) + int(tokens > new.sum())  # the padding is one
+        keys = sum(paths) if len(parts) == 1 else (_PART_KEYS_PER_TOKEN + 1) * tokens  # a part, and the row in fp32
         return Size(tokens, keys, int(new @ lengths), min(scored, tokens), images, segments)
 
     def count(self, rows: Sequence[Sample]) -> int:

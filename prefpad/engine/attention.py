@@ -9,7 +9,6 @@ the backward pass gathers each part again.
 
 import copy
 from collections.abc import Hashable, Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +18,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from prefpad.collate.pad import round_up
-from prefpad.core.tree import KEYS_PER_TOKEN, Tree
+from prefpad.core.tree import Tree, attention_parts
 from prefpad.engine.flash import WIDEST_HEAD, Segments, Varlen
 from prefpad.engine.passes import gather_rows, upload
 
-_PART_KEYS_PER_TOKEN = 2  # in one part, which is gathered in fp32
 _BLOCK = 512  # queries in one masked call, which bounds the mask and lets a window skip old keys
 _CPU_BLOCK = 128  # the same for matrix products on a CPU, whose scores should stay in cache
 _PRODUCT_KEYS = 2048  # products keep their weights for the backward pass, so longer paths go to SDPA
@@ -89,6 +87,7 @@ class TreeAttention:
         self.key_lengths = [len(context) for context in tree.contexts]
         self.key_slots, *self._starts = sent or upload(device, *self.arrays(tree))
         self.both_ways: BothWays | None = None
+        self._runs = attention_parts(self.key_lengths, len(tree.input_ids))
         self._masks: dict[Hashable, Tensor] = {}
 
     @staticmethod
@@ -114,7 +113,7 @@ class TreeAttention:
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        causal = self._in_parts if len(self.key_slots) > KEYS_PER_TOKEN * len(query) else self._causal
+        causal = self._in_parts if len(self._runs) > 1 else self._causal
         output = causal(query, key, value, sinks, scale, window, softcap, dropout)
         if runs is None or (runs.only_sliding and window is None):
             return output
@@ -144,11 +143,10 @@ class TreeAttention:
 
         if key.requires_grad or value.requires_grad:  # so that the parts' gradients are summed in fp32
             key, value = (tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in (key, value))
-        parts = _runs_within(self.key_lengths, _PART_KEYS_PER_TOKEN * len(query))
-        queries = query.split([sum(self.query_lengths[part.start : part.stop]) for part in parts])
+        queries = query.split([sum(self.query_lengths[part.start : part.stop]) for part in self._runs])
         outputs = [
             checkpoint(attend, part, own, key, value, sinks, use_reentrant=False, preserve_rng_state=bool(dropout))
-            for part, own in zip(parts, queries, strict=True)
+            for part, own in zip(self._runs, queries, strict=True)
         ]
         return torch.cat(outputs)
 
@@ -276,22 +274,6 @@ class TreeAttention:
             mask = torch.zeros_like(seen, dtype=like.dtype).masked_fill(~seen, float("-inf"))
             self._masks[key] = mask.repeat_interleave(repeat, dim=0)
         return self._masks[key]
-
-
-def _runs_within(lengths: list[int], budget: int) -> list[range]:
-    """Runs of neighbours whose lengths add up to at most the budget, which none exceeds alone.
-
-    >>> _runs_within([3, 4, 5, 1], budget=7)
-    [range(0, 2), range(2, 4)]
-    """
-    starts = [0]
-    total = 0
-    for index, length in enumerate(lengths):
-        total += length
-        if total > budget:
-            starts.append(index)
-            total = length
-    return [range(start, end) for start, end in pairwise([*starts, len(lengths)])]
 
 
 def _unmasked(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, drop: float) -> Tensor:

@@ -181,10 +181,10 @@ def test_memory_grows_with_the_trees_tokens_and_not_with_turns_times_history(moc
         return peak_memory(lambda: attend(*inputs).sum().backward()) / len(tree.input_ids)
 
     few, many = bytes_a_token(10), bytes_a_token(100)
-    mocker.patch.object(attention, "KEYS_PER_TOKEN", 1000)
+    mocker.patch.object(attention, "attention_parts", lambda keys, tokens: [range(len(keys))])
     unbounded = bytes_a_token(100)
     print(f"Bytes a token: {few:.0f} at 10 turns, {many:.0f} at 100, and {unbounded:.0f} at 100 with no budget.")
     assert many < 1.2 * few and unbounded > 4 * many
     tree = conversation(100)
     size = Slots(packed=True).size([Sample(tree.input_ids[path], np.array([1])) for path in tree.paths])
-    assert size.keys == 4 * size.tokens < sum(map(len, tree.contexts))
+    assert size.keys == 3 * size.tokens < sum(map(len, tree.contexts))

@@ -69,6 +69,19 @@ def test_the_estimate_is_never_below_the_peak_and_at_most_a_quarter_above(
     assert 1 <= parts_of(trainer).engines.policy.largest_estimate / step.peak <= 1.25
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("settings", [{}, KEEPING, {"bf16": False}], ids=["recomputed", "kept", "fp32"])
+def test_past_the_budget_of_keys_the_estimate_still_covers_the_peak(flash, tmp_path, settings):
+    settings = {"bf16": True, "per_device_train_batch_size": 16, **settings}
+    rows = [{**pair, "prompt_ids": list(range(7, 263))} for pair in even_pairs(16, 8)]  # 16 keys for each token
+    model = tiny_model(**sizes()).to(torch.bfloat16 if settings["bf16"] else torch.float32)
+    given = {"model": model, "callbacks": [step := SecondStep()]}
+    trainer = trainer_for(tmp_path, rows=rows, with_=given, max_steps=2, use_spare_memory=False, **settings)
+    trainer.train()
+    most = 1.25 if settings["bf16"] else 2  # for SDPA, it counts the masks of all parts as if they were held at once
+    assert 1 <= parts_of(trainer).engines.policy.largest_estimate / step.peak <= most
+
+
 def test_free_memory_follows_the_limit_and_is_unknown_on_other_accelerators(limit_memory):
     limit_memory(64 << 20)
     spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated() + (64 << 20)
