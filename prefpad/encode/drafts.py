@@ -17,7 +17,7 @@ from prefpad.encode.images import ImageEncoder
 from prefpad.encode.render import Rendered, Renderer
 from prefpad.encode.settings import TURNS_REVISION, EncodeSettings
 from prefpad.encode.tokens import SideImages, TokenExample, shared_length
-from prefpad.encode.turns import has_other_turns, joined_parts, needs_parts, parts_of
+from prefpad.encode.turns import has_other_turns, has_past_reasoning, joined_parts, needs_parts, parts_of
 from prefpad.errors import PrefPadError
 
 _BY_TURN = "scored turn by turn, as the chat template writes a turn differently once it is history"
@@ -43,6 +43,7 @@ class Drafter:
     settings: EncodeSettings
     images: ImageEncoder | None
     has_split_turns: bool = False  # whether any example so far was encoded turn by turn
+    has_turns: bool = False  # whether `by_turn` may have had a say in any, or in its being cut or skipped
     _writers: dict[bool, ChatWriter] = field(default_factory=dict)
 
     def tokenize(self, example: TextExample) -> tuple[TokenExample, Draft]:
@@ -60,6 +61,7 @@ class Drafter:
 
     def draft(self, example: TextExample) -> Drafted:
         """One rendering for each reply, unless its turns must be encoded one by one."""
+        self.has_turns = self.has_turns or has_other_turns(example) or has_past_reasoning(example)
         if self._apart(example) or self.settings.revision < TURNS_REVISION:
             return self._draft_whole(example)
         if needs_parts(example):

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,12 +62,17 @@ def prepare_cached(
     encoder = Encoder(tokenizer, settings, processor)
     recipe = recipe_of(encoder, source)
     features = getattr(source.dataset, "features", None)  # the names of classes are no part of the rows
-    folder = store.cache_home() / "pairs" / store.digest([recipe, VERSION, features])
-    with store.locked(folder):
-        manifest = store.cached_manifest(folder, KIND, VERSION, "Building it again.")
-        if manifest and not _images_changed(manifest, source):
-            return _open(folder, manifest, source, strict)
-        return _build(folder, source, encoder, recipe, strict)
+    # A reward model shares the entry of a model that generates, unless that turns out to hold conversations of turns.
+    key = store.digest([recipe | {"settings": asdict(replace(settings, by_turn=True))}, VERSION, features])
+    while True:
+        folder = store.cache_home() / "pairs" / key
+        with store.locked(folder):
+            manifest = store.cached_manifest(folder, KIND, VERSION, "Building it again.")
+            if not manifest or _images_changed(manifest, source):
+                return _build(folder, source, encoder, recipe, strict)
+            if manifest["settings"] == recipe["settings"] or not manifest["has_turns"]:
+                return _open(folder, manifest, source, strict)
+        key = store.digest([key, settings.by_turn])
 
 
 def prepare_into(
@@ -187,7 +192,8 @@ def _build(folder: Path, source: Source, encoder: Encoder, recipe: dict[str, Any
         manifest.update(recipe, source_name=source.name, origins=_names(source), decisions=sorted(encoder.decisions))
         rows = table.open_rows(data)
         manifest["has_images"] = table.holds_images(rows)
-        # Whether the other value of `by_turn` may give other ids.
+        manifest["has_turns"] = encoder.drafter.has_turns or table.holds_turns(rows)
+        # Whether a run with the other value of `by_turn` must refuse it. Another cut would be no reason.
         manifest["turns_matter"] = (
             encoder.drafter.has_split_turns if encoder.settings.by_turn else table.holds_turns(rows)
         )

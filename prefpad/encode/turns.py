@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from prefpad.data.records import DataKind, Message, TextExample
-from prefpad.encode.chat.forms import IMAGE_MARK, assistant_turns
+from prefpad.encode.chat.forms import IMAGE_MARK, assistant_turns, without_reasoning
 from prefpad.encode.chat.writer import as_messages
 from prefpad.encode.tokens import TokenExample, shared_length
 
@@ -18,6 +18,10 @@ from prefpad.encode.tokens import TokenExample, shared_length
 def has_other_turns(example: TextExample) -> bool:
     """Whether the user or a tool speaks inside a reply."""
     return any(message["role"] != "assistant" for message in _in_replies(example))
+
+
+def has_past_reasoning(example: TextExample) -> bool:
+    return not isinstance(example.prompt, str) and any(without_reasoning(each) != each for each in example.prompt)
 
 
 def needs_parts(example: TextExample) -> bool:

@@ -159,6 +159,6 @@ def test_a_trainer_shows_white_unless_it_follows_a_run_that_saw_black(tmp_path):
 
     today = shown()
     assert torch.equal(today.inputs["pixel_values"], own_pixels(tiny_processor(), white_with_a_bar())[:1])
-    parts_of(trainer).data.follow(EncodeSettings(revision=EARLIER_REVISION))
+    parts_of(trainer).data.follow(EncodeSettings(revision=EARLIER_REVISION), split_seed=0)
     assert torch.equal(shown().inputs["pixel_values"], own_pixels(tiny_processor(), Image.new("RGB", (32, 24)))[:1])
     assert shown().key != today.key

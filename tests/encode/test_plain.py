@@ -6,6 +6,7 @@ from trl import DatasetMixtureConfig
 
 from prefpad import PrefPadCollator, PrefPadError, load_pairs
 from prefpad.data import open_source
+from prefpad.data.records import DataKind, Reading
 from prefpad.encode.prepared import open_prepared, prepare_cached, prepare_into
 from prefpad.encode.settings import EARLIER_REVISION, EncodeSettings
 from prefpad.trainers.mixture import converted
@@ -114,7 +115,7 @@ def test_a_tokenizer_with_no_template_keeps_plain_text():
 def test_each_entry_of_a_mixture_decides_for_itself(tmp_path, tokenizer, notices):
     files = [write_rows(tmp_path / "a.jsonl", [CONTINUED] * 3), write_rows(tmp_path / "b.jsonl", [QUESTION])]
     mixture = DatasetMixtureConfig([{"path": str(file)} for file in files])
-    source, _ = converted(mixture, None, 0, labels=False, strict=False)
+    source, _ = converted(mixture, None, 0, reading=Reading(DataKind.PAIRS), strict=False)
     expected = [joined(CONTINUED, tokenizer)] * 3 + [templated(QUESTION, tokenizer)]
     assert list(map(chosen_ids, encode(source, tokenizer)[0])) == expected
     assert "mixture_entry" not in notices()

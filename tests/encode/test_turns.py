@@ -244,3 +244,10 @@ def test_kto_gives_each_row_its_neighbours_turns(tmp_path, limit):
             assert predictions(split(batch, index, kind)) == wanted[: len(predictions(split(batch, index, kind)))]
             assert limit or len(predictions(split(batch, index, kind))) == len(wanted)
     assert list(rows["length"]) == [max(len(ids) for ids, _ in split(batch, 0))] * 2
+
+
+def test_the_cache_keeps_one_rendering_apart_from_turns(tmp_path):
+    source = open_source(write_rows(tmp_path / "a.jsonl", [row(ASK, PLAIN, SHORT)]))
+    found = [prepare_cached(source, tokenizer_for("qwen3"), EncodeSettings(by_turn=on)) for on in (False, True) * 2]
+    assert [each.reused for each in found] == [False, False, True, True]
+    assert ["chosen_rewinds" in each.dataset.column_names for each in found] == [False, True] * 2
