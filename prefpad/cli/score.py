@@ -22,6 +22,8 @@ from prefpad.errors import PrefPadError
 from prefpad.notices import say
 
 if TYPE_CHECKING:
+    from prefpad.data import Source
+    from prefpad.data.records import Reading
     from prefpad.encode.saved import RunMethod
 
 _REWARDBENCH_COLUMNS = {"prompt", "chosen", "chosen_model", "rejected", "rejected_model", "subset", "id"}
@@ -36,6 +38,9 @@ def score(
     reading: SourceOptions,
     encoding: Annotated[EncodeOptions, Flags(without=("task",))],
     loss: Annotated[LossOptions, Flags(only=("group_loss",))],
+    task: Annotated[
+        Literal["sft"] | None, typer.Option(help="Give the loss on supervised data, as an SFT run does by default.")
+    ] = None,
     references: Annotated[
         list[str] | None,
         typer.Option("--reference", help="The reference for implicit rewards. By default, that of training."),
@@ -53,8 +58,9 @@ def score(
     batch_size: Annotated[int, typer.Option(help="Pairs that are planned together.", min=1)] = 64,
     max_batch_tokens: Annotated[str, typer.Option(help="The most token slots in one pass, or auto.")] = "8192",
 ) -> None:
-    """Score each pair or labelled reply with a language model or a reward model, and sum the scores up."""
+    """Score each pair, group or single reply with a language model or a reward model, and sum the scores up."""
     from prefpad.data.counts import RowCounts
+    from prefpad.data.records import DataKind
     from prefpad.encode.encoder import Encoder
     from prefpad.encode.saved import RunSettings
     from prefpad.encode.source import encode_source
@@ -85,10 +91,16 @@ def score(
     if head.generates and encoding.framing:
         raise PrefPadError(f"{name} is a language model, whose text has BOS and EOS. Leave --framing out.")
     run = run_settings(name)
-    rule = _reward_rule(run.method, method, reference, beta) if head.generates else None
+    data = data.read_as(_as_trained(data, run.method, loss, task))
+    is_supervised = data.reading.kind is DataKind.SUPERVISED
+    if is_supervised and (not head.generates or reference or method or beta is not None):
+        raise PrefPadError(
+            "Supervised data gets a language model's loss, and no reward. Name such a model, and leave out "
+            "--reference, --method and --beta."
+        )
+    rule = _reward_rule(run.method, method, reference, beta) if head.generates and not is_supervised else None
     if loss.group_loss and rule and rule.settings.get("ld_alpha") is not None:
         raise PrefPadError("With the run's `ld_alpha`, a reply's reward depends on its pair. Leave --group-loss out.")
-    data = data.read_as(loss.reading("dpo"))
     recorded = None
     if rule and rule.reference is not None and not reference:
         recorded = recorded_reference(name, run, trust_remote_code=remote)
@@ -152,6 +164,21 @@ def score(
             page = score_page.scores_as_html(board, data.name, name, by, tokenizer.decode)
             temporary.write_text(page, encoding="utf-8")
         say(f"Wrote {html}.")
+
+
+def _as_trained(data: "Source", saved: "RunMethod | None", loss: LossOptions, task: Literal["sft"] | None) -> "Reading":
+    """Unless the options say otherwise, a run on groups takes pairs as groups, and an SFT run takes its own data."""
+    from prefpad.data.counts import RowCounts
+    from prefpad.data.records import DataKind
+
+    if task or loss.group_loss or saved is None or not (saved.name == "sft" or saved.settings.get("group_loss")):
+        return loss.reading(task or "dpo")
+    try:
+        kind = next(data.examples(RowCounts())).kind
+    except PrefPadError:  # the reading proper reports any fault
+        return loss.reading("sft" if saved.name == "sft" else "dpo")
+    in_groups = kind is DataKind.PAIRS and saved.settings.get("ld_alpha") is None
+    return LossOptions(group_loss=saved.settings.get("group_loss") if in_groups else None).reading("dpo")
 
 
 def _reward_rule(

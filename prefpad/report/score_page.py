@@ -18,6 +18,10 @@ from prefpad.report.sections import Section
 
 def headline(board: Scoreboard) -> str:
     found = board.overall()
+    if found.loss is not None:
+        tokens = counted(int(board.rows["length"].sum()), "scored token")
+        loss = f"loss {found.loss:.4f} and perplexity {np.exp(found.loss):.4g}"
+        return f"{counted(found.count, board.noun)}: {loss}, over {tokens}."
     figures = []
     if found.ties == found.count:
         figures.append("every one is a tie, as for a model that has not been trained")
@@ -70,6 +74,8 @@ def subsets(board: Scoreboard, column: str) -> Section:
 
 
 def length_bias(board: Scoreboard) -> Section:
+    if board.supervised:
+        return Section("Lengths")
     found = correlation(board.rows["length"], board.rows["score"])
     between = "score and the reply's length" if board.unpaired else "margin and the chosen reply's extra length"
     notes = [] if found is None else [f"The correlation between the {between} is {found:+.2f}."]
@@ -89,6 +95,7 @@ def _table(title: str, results: Sequence[Result], noun: str, notes: list[str]) -
         "mean margin": lambda found: found.margin.text(".3g") if found.margin else "",
         "best of K": lambda found: "" if found.ties == found.count else _share(found.best_of_k),
         "AUC": lambda found: "" if found.auc is None else f"{found.auc:.3f}",
+        "loss": lambda found: "" if found.loss is None else f"{found.loss:.4f}",
     }
     columns = {name: filled for name, cell in cells.items() if any(filled := [cell(found) for found in results])}
     rows = [list(row) for row in zip(*columns.values(), strict=True)]

@@ -30,11 +30,12 @@ class Result:
     contests: int
     best_of_k: Estimate | None
     auc: float | None
+    loss: float | None  # of supervised data, for each scored token
 
 
 class Scoreboard:
     def __init__(self) -> None:
-        self.unpaired = self.has_margins = self.rewarded = False
+        self.unpaired = self.supervised = self.has_margins = self.rewarded = False
         self.first_columns: set[str] = set()
         self.ties_rows: dict[str, tuple[float, float, float]] = {}  # for `estimates.ties_score`
         self.best_first = array("d")  # for each group
@@ -45,12 +46,14 @@ class Scoreboard:
     def add(self, scored: ScoredExample) -> None:
         record = scored.record
         self.first_columns = self.first_columns or set(scored.item.row)
-        self.unpaired = "label" in record
+        self.supervised = "loss" in record
+        self.unpaired = "label" in record or self.supervised
         self.has_margins = "margin" in record
         self.rewarded = "chosen_reward" in record or "reward" in record
         margin = record.get("margin", 0.0)
         score = record["reward" if self.rewarded else "logp"] if self.unpaired else margin
         length = record["length"] if self.unpaired else record["chosen_length"] - record["rejected_length"]
+        length = record.get("scored_tokens", length)
         subset = self._names.setdefault(record.get("subset") or NO_SUBSET, len(self._names))
         row = score, margin, length, record.get("label", True), subset, tuple(scored.identity)
         self._rows += np.array(row, _ROW).tobytes()
@@ -109,4 +112,5 @@ class Scoreboard:
             contests=len(credits),
             best_of_k=estimates.accuracy(np.asarray(credits), np.arange(len(credits))) if len(credits) else None,
             auc=estimates.auc(scores[labels], scores[~labels]) if labels.any() and not labels.all() else None,
+            loss=-scores.sum() / max(rows["length"].sum(), 1) if self.supervised else None,
         )

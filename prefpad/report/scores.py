@@ -10,6 +10,7 @@ import numpy as np
 from prefpad.core.groups import Group, groups_of
 from prefpad.data import Source
 from prefpad.data.layout import lookup
+from prefpad.data.records import DataKind
 from prefpad.data.repeats import Identity
 from prefpad.data.values import is_blank, quoted
 from prefpad.encode.encoder import EncodedExample
@@ -55,7 +56,8 @@ def score_pairs(
     """
     judge, generates, remaining = judges[0], judges[0].head.generates, iter(encoded)
     while batch := list(islice(remaining, batch_size)):
-        groups = groups_of([item.fitted for item in batch], frame.start if generates else None, judge.images)
+        starts = generates and batch[0].fitted.kind is not DataKind.SUPERVISED  # as in training
+        groups = groups_of([item.fitted for item in batch], frame.start if starts else None, judge.images)
         lengths = [_scored_tokens(group) for group in groups]
         weights = _token_weights(lengths, method)
         found = {"logp" if generates else "reward": judge.score(groups, weights=weights)}
@@ -110,7 +112,11 @@ def _scored(item: EncodedExample, found: dict[str, np.ndarray], by: str | None) 
         raise PrefPadError(f"{origin}: the score is not finite. Use --dtype bfloat16 or float32.")
     record: dict[str, Any] = {"source": origin.source, origin.unit: origin.number}
     prompt, *lengths = part_lengths(tokens)
-    if tokens.label is None:
+    if tokens.kind is DataKind.SUPERVISED:
+        (logp,) = scores["logp"]
+        count = sum(len(targets) for _, targets in tokens.samples(0))
+        record |= {"logp": logp, "scored_tokens": count, "loss": -logp / max(count, 1), "length": lengths[0]}
+    elif tokens.label is None:
         record |= _of_pair(scores) | {"chosen_length": lengths[0], "rejected_length": lengths[1]}
     else:
         record |= _of_reply(scores, tokens.label) | {"length": lengths[0]}

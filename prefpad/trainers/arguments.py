@@ -13,6 +13,7 @@ from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from trl import get_peft_config as lora_config
 from trl import get_quantization_config as bnb_config
 
+from prefpad.data.layout import parse_columns
 from prefpad.data.source import Source, called, open_source
 from prefpad.data.splits import HELD_OUT, is_held_out
 from prefpad.encode.prepared import is_prepared
@@ -123,9 +124,10 @@ class Recipe:
                 raise PrefPadError("Both `dataset_name` and `datasets` name the training data. Leave one out.")
             seed = data_seed(self.config)
             if mixture.has_files(self.mixture):
+                text = getattr(self.config, "dataset_text_field", "text")
                 train, held = mixture.converted(
                     self.mixture,
-                    data.columns,
+                    ({} if text == "text" else {"text": text}) | parse_columns(data.columns),
                     seed,
                     reading=reading_of(self.config),
                     strict=self.config.strict,

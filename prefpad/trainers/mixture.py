@@ -16,6 +16,7 @@ from prefpad.data.counts import RowCounts
 from prefpad.data.dataset import records
 from prefpad.data.files import format_of
 from prefpad.data.hub import HUB_PREFIX
+from prefpad.data.layout import ColumnMapping
 from prefpad.data.records import DataKind, Reading, Row
 from prefpad.data.source import Source, called, open_source
 from prefpad.data.storage import Record, to_json
@@ -45,7 +46,7 @@ def loaded(mixture: DatasetMixtureConfig, seed: int) -> Any:
 
 def converted(
     mixture: DatasetMixtureConfig,
-    columns: str | None,
+    columns: ColumnMapping,
     seed: int,
     *,
     reading: Reading,
@@ -79,7 +80,9 @@ def converted(
         lines = chain.from_iterable(map(_lines, files, sizes))
         with writing_to(path := Path(scratch_file()).with_suffix(".jsonl")), path.open("wb") as file:
             file.writelines(compress(lines, wanted))
-        return Source(f"the mixture ({name})", piped=path)
+        # Plain text is a `completion` by now, whatever `dataset_text_field` called it.
+        spent = {"text": ""} if reading.kind is DataKind.SUPERVISED else {}
+        return Source(f"the mixture ({name})", piped=path, columns=spent)
 
     return part("train", ~held), part("test", held) if held.any() else None
 
@@ -91,7 +94,7 @@ def _needs_our_reader(path: str) -> bool:
     return saved or local.is_file() or bool(format_of(local)) or "*" in path or path.startswith(HUB_PREFIX)
 
 
-def _opened(entry: Any, columns: str | None, encoding: str | None) -> Source:
+def _opened(entry: Any, columns: ColumnMapping, encoding: str | None) -> Source:
     if not _needs_our_reader(entry.path):
         alone = copy(entry)
         alone.fraction = None
@@ -112,6 +115,7 @@ def _entry_rows(
     """Each example as the rows that give it back. A group's pairs stay together, so that no share divides them."""
     in_groups = reading.kind is DataKind.GROUPS
     source = source.read_as(replace(reading, kind=DataKind.PAIRS) if in_groups else reading)
+    source.name_unused_columns(uses_margin=True)  # a margin is passed on, and the trainer judges it
     rows = source.rows()
     if selected:
         rows = (Row({name: row.values.get(name) for name in selected}, row.origin) for row in rows)

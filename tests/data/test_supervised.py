@@ -3,7 +3,7 @@
 import pytest
 
 from prefpad import PrefPadError
-from prefpad.data.records import DataKind
+from prefpad.data.records import DataKind, Reading
 from tests.data.samples import CHAT, ROW, assistant, converted, draw, examples, system, user, write
 
 TALK = [user("Q"), assistant("A"), user("More"), assistant("B")]
@@ -99,3 +99,16 @@ def test_any_column_can_be_the_text():
     write("a.txt", "First line.\nSecond line.\n")
     found, _ = examples("a.txt", DataKind.SUPERVISED, columns="text=prompt")
     assert [(each.prompt, *each.replies) for each in found] == [("", "First line."), ("", "Second line.")]
+
+
+def test_a_mixture_holds_text_and_conversations():
+    from trl import DatasetMixtureConfig
+
+    from prefpad.trainers import mixture
+
+    rows = [LAYOUTS[name] for name in ("text", "ShareGPT", "pair", "trial")]
+    entries = [{"path": write(f"{number}.jsonl", [row])} for number, (row, _) in enumerate(rows)]
+    reading = Reading(DataKind.SUPERVISED)
+    train, _ = mixture.converted(DatasetMixtureConfig(entries), None, 0, reading=reading, strict=True)
+    found, _ = examples(train, DataKind.SUPERVISED)
+    assert [(each.prompt, *each.replies) for each in found] == [expected for _, expected in rows]

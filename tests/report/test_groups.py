@@ -1,22 +1,30 @@
 """`inspect` and `score` on groups, votes and conversations of several turns."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+import prefpad
 from prefpad.cli import app
 from tests.data.samples import INPUTS, assistant, converted, user, write
 from tests.report.rows import row
-from tests.tiny import reward_alone, tiny_model
+from tests.tiny import reward_alone, tiny_model, tiny_tokenizer
 
 VOTES = INPUTS / "a_row_for_each_vote.jsonl"
 RANKED = [
     {"prompt": "The sky is", "responses": [" green", " blue", " a cat", " no"], "scores": [2, 3, 1, 1]},
     {"prompt": "Say", "responses": [" yes", " no", " blue"], "scores": [1, 0, 1]},
     {"prompt": "Tied", "responses": [" yes", " no"], "scores": [1, 1]},
+]
+THINKING = [
+    user("Q1"),
+    assistant("A1") | {"reasoning_content": "r1"},
+    user("Q2"),
+    assistant("A2") | {"reasoning_content": "r2"},
 ]
 # Like Qwen3's, it keeps the reasoning of the last turn only.
 FORGETFUL = (
@@ -77,14 +85,8 @@ def test_what_groups_would_save_is_what_they_take(report, model, tokenizer):
 
 
 def test_each_turn_is_shown_in_its_own_context(run, report, model):
-    talk = [
-        user("Q1"),
-        assistant("A1") | {"reasoning_content": "r1"},
-        user("Q2"),
-        assistant("A2") | {"reasoning_content": "r2"},
-    ]
     flags = "--model", model, "--task", "sft", "--chat-template", FORGETFUL
-    found = report([{"messages": talk}], *flags)
+    found = report([{"messages": THINKING}], *flags)
     assert [[(span["mark"], span["text"]) for span in part["spans"]] for part in found["example"]["parts"]] == [
         [("scored", "(r1)A1</s>")],
         [
@@ -119,3 +121,33 @@ def test_score_on_groups_has_the_records_of_their_pairs_and_says_how_often_the_b
         rewards = [reward_alone(model, tokenizer(text).input_ids).item() for text in texts]
         firsts += each["scores"][rewards.index(max(rewards))] == max(each["scores"])
     assert f"A best reply comes first in {firsts / 2:.1%}" in summary
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "settings", "figures"),
+    [
+        ("SFT", [{"messages": THINKING}, {"text": "The sky is blue"}], {}, {"eval_loss": r"loss (\S+)"}),
+        (
+            "Reward",
+            RANKED,
+            {"group_loss": "pairs"},
+            {"eval_accuracy": r"accuracy (\S+)%", "eval_best_first": r"first in (\S+)%"},
+        ),
+    ],
+)
+def test_score_reads_the_data_as_its_run_did_and_agrees_with_its_evaluation(kind, rows, settings, figures):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = FORGETFUL
+    data = write("a.jsonl", rows)
+    config = getattr(prefpad, f"PrefPad{kind}Config")("run", use_cpu=True, bf16=False, report_to="none", **settings)
+    model = tiny_model(task="reward") if kind == "Reward" else tiny_model()
+    trainer = getattr(prefpad, f"PrefPad{kind}Trainer")(
+        model, args=config, train_dataset=data, eval_dataset=data, processing_class=tokenizer
+    )
+    logged = trainer.evaluate()
+    trainer.save_model("run")
+    words = ["score", data, "--model", "run", "--html", "a.html"]
+    summary = CliRunner().invoke(app, words, catch_exceptions=False).stderr
+    for key, pattern in figures.items():
+        scale = 100 if "%" in pattern else 1
+        assert float(re.search(pattern, summary)[1]) / scale == pytest.approx(logged[key], abs=1e-3)
