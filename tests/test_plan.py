@@ -46,6 +46,17 @@ def test_a_run_that_does_not_fit_gets_a_change_with_which_it_does(plan):
     assert changed["tokens"] < changed["trl_tokens"] and 0 < changed["hours"][0] < changed["hours"][1]
 
 
+def test_groups_and_sft_are_planned(plan, tmp_path):
+    rows = [{"prompt": "Q:" + " cat" * 50, "responses": [" a", " b", " c", " d"], "scores": [0, 1, 2, 3]}]
+    rows = [{**rows[0], "prompt": f"{number}{rows[0]['prompt']}"} for number in range(8)]
+    common = ["--dataset_name", write_rows(tmp_path / "ranked.jsonl", rows), "--validation_pairs", 0, "--use_peft"]
+    common += ["--gpu-memory", 80, "--per_device_train_batch_size", 1, "--num_train_epochs", 1]
+    pairs, groups, sft = (plan(*common, *more) for more in ([], ["--group_loss", "pairs"], ["--recipe", "sft"]))
+    assert (pairs["steps"], groups["steps"], sft["steps"]) == (48, 8, 8)
+    assert 5 < pairs["tokens"] / groups["tokens"] <= 6
+    assert (sft["recipe"], sft["fits"], sft["memory"]["reference"]) == ("sft", True, 0)
+
+
 def test_ddp_keeps_a_second_copy_of_the_gradients_and_fsdp_shards_what_does_not_fit(plan):
     common = ["--gpus", 8, "--dtype", "bfloat16", "--loss_type", "simpo", "--beta", 2]
     roomy, tight = (plan(*common, "--gpu-memory", size) for size in (80, 20))

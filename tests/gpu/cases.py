@@ -21,6 +21,8 @@ METHODS = {
     "orpo": ("dpo", {"loss_type": ["orpo"]}),
     "cpo": ("dpo", {"loss_type": ["cpo"]}),
     "loss_fn": ("dpo", {}),
+    "sft": ("sft", {}),
+    "groups": ("dpo", {"group_loss": "plackett_luce"}),
 }
 
 

@@ -6,6 +6,7 @@ from datasets import Dataset
 
 from tests.gpu.cases import METHODS, ON_GPU, adapter_for, quantized, trainer_for
 from tests.tiny import text_pairs, tiny_model
+from tests.trainers.test_groups import assert_gradient_of_one_dropout
 from tests.trainers.twins import assert_same_step, build, logged, one_step, parts_of, whole_run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parity]
@@ -113,6 +114,10 @@ def test_a_setting_leaves_the_run_as_it_is_on_a_cpu(tmp_path, settings):
     assert [run.model.device.type for run in runs] == ["cpu", "cuda"]
     for key in ("loss", "grad_norm", "entropy", "eval_loss"):
         assert logged(runs[1], key) == pytest.approx(logged(runs[0], key), rel=1e-3)
+
+
+def test_a_cut_group_meets_the_dropout_that_it_was_scored_with(tmp_path):
+    assert_gradient_of_one_dropout(tmp_path, **ON_GPU)
 
 
 def test_an_encoder_trains_as_a_reward_model(tmp_path):

@@ -151,9 +151,15 @@ def test_loss_and_gradient_are_the_formulas(tmp_path, task, settings, formula, w
 
 
 def test_a_cut_group_gets_the_gradient_of_the_loss_that_dropout_gave(tmp_path):
+    assert_gradient_of_one_dropout(tmp_path)
+
+
+def assert_gradient_of_one_dropout(folder, **settings):
     """A step against the gradient changes that same loss by the gradient's square."""
     given = {"peft_config": lora(lora_dropout=0.3)}
-    trainer = ours(tmp_path, with_=given, group_loss="plackett_luce", max_batch_tokens=28, disable_dropout=False)
+    trainer = ours(
+        folder, with_=given, group_loss="plackett_luce", max_batch_tokens=28, disable_dropout=False, **settings
+    )
     batch = next(iter(trainer.get_train_dataloader()))
 
     def step():

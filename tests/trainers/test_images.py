@@ -3,6 +3,7 @@
 import json
 import runpy
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,25 @@ def test_each_family_is_packed_and_its_trained_tower_gets_the_right_gradient(tmp
     trainer.aux_loss_enabled = False
     assert_dpo_step_is_that_of_sequences_alone(trainer, family, image_pairs())
     assert "Packing is on for the model" in notices() and [seen.rows for seen in passes] == [1]
+
+
+def test_a_groups_replies_share_their_images(tmp_path):
+    third = [{"role": "assistant", "content": [{"type": "text", "text": "the red mat"}]}]
+    row = image_pairs()[0]
+    pairs = [{**row, "chosen": a, "rejected": b} for a, b in combinations((row["chosen"], row["rejected"], third), 2)]
+    trainer = trainer_of(tmp_path, rows=pairs, group_loss="pairs")
+    assert len(trainer.train_dataset) == 1
+    assert_dpo_step_is_that_of_sequences_alone(trainer, "llava", pairs)
+
+
+def test_sft_with_images_is_the_mean_over_the_replies_tokens(tmp_path):
+    trainer = trainer_of(tmp_path, task="sft", reference=False)
+    tokens = (next(iter(trainer.get_train_dataloader()))["labels"] != -100).sum()
+    loss, gradients, _ = one_step(trainer)
+    model = tiny_vlm("llava")
+    (expected := -scores_alone(model, "llava", image_pairs())[0].sum() / tokens).backward()
+    assert loss == pytest.approx(expected.item(), rel=2e-4)
+    assert_same_gradients(gradients, {n: p.grad for n, p in model.named_parameters() if p.grad is not None}, 2e-4)
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])

@@ -12,6 +12,7 @@ from transformers import DataCollatorForSeq2Seq
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from prefpad import PrefPadError
+from tests.encode.samples import SMOL, real_tokenizer
 from tests.tiny import logp_alone, text_pairs, tiny_model, tiny_tokenizer
 from tests.trainers.test_groups import SeesEachBatch
 from tests.trainers.test_subclasses import overriding
@@ -270,3 +271,21 @@ def test_a_history_is_computed_once_for_all_its_turns(tmp_path):
 def test_sft_refuses_an_encoder_decoder(tmp_path):
     with pytest.raises(PrefPadError, match="SFT trains decoders"):
         build(tmp_path, "sft", family="t5", rows=completions())
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("task", "settings"), [("kto", {}), ("dpo", {}), ("dpo", {"group_loss": "pairs"}), ("sft", {})]
+)
+def test_an_agents_trials_train_with_no_option(tmp_path, shared_data, task, settings):
+    tokenizer = real_tokenizer(SMOL)
+    tokenizer.chat_template = next(path for path in TEMPLATES if path.stem == "qwen3").read_text()
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 32768, "initializer_range": 0.02}
+    given = {"model": tiny_model(**sizes), "processing_class": tokenizer, "peft_config": lora()}
+    given["train_dataset"] = str(shared_data / "tau-airline.jsonl.gz")
+    trainer = build(
+        tmp_path, task, with_=given, max_length=8192, max_steps=1, per_device_train_batch_size=2, **settings
+    )
+    trainer.train()
+    assert logged(trainer, "grad_norm")[0] > 0
+    assert logged(trainer, "tokens/computed")[0] < logged(trainer, "tokens/padded")[0] / 3
