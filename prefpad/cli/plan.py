@@ -23,7 +23,7 @@ def plan(
     config: Annotated[str | None, typer.Option(metavar="FILE", help="A recipe's YAML file. Flags win over it.")] = None,
     gpus: Annotated[int, typer.Option(help="The GPUs of all nodes together.", min=1)] = 1,
     recipe: Annotated[
-        Literal["dpo", "kto", "reward"] | None, typer.Option(help="By default, the one that the YAML file is for.")
+        Literal["dpo", "kto", "reward", "sft"] | None, typer.Option(help="By default, that of the YAML file.")
     ] = None,
     strategy: Annotated[
         Literal["auto", "ddp", "fsdp"], typer.Option(help="For several GPUs. auto takes DDP if it fits, or else FSDP.")

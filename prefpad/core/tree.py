@@ -152,29 +152,38 @@ class Slots:
                 found.append(group)
         return found
 
-    def split(self, groups: Sequence[Group], budget: int | None, passes: int = 1) -> list[list[Group]]:
-        """Deal the groups into at least `passes` parts of at most `budget` slots. None of them is divided."""
+    def split(
+        self, groups: Sequence[Group], budget: int | None, passes: int = 1, largest: int | None = None
+    ) -> list[list[Group]]:
+        """Deal the groups into at least `passes` parts of at most `budget` slots. None of them is divided.
+
+        A tree may grow to `largest` slots by taking groups of which it holds most already.
+        """
         parts = [list(groups)]
         if budget is not None and self.count(samples_of(groups)) > budget:
-            parts = self._fill_trees(groups, budget) if self.packed else self._fill_rows(groups, budget)
+            parts = (
+                self._fill_trees(groups, budget, largest or budget) if self.packed else self._fill_rows(groups, budget)
+            )
         while len(parts) < min(passes, len(groups)):
-            largest = parts.pop(max(range(len(parts)), key=lambda index: len(parts[index])))
-            parts += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
+            fullest = parts.pop(max(range(len(parts)), key=lambda index: len(parts[index])))
+            parts += [fullest[: len(fullest) // 2], fullest[len(fullest) // 2 :]]
         return parts
 
-    def _fill_trees(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:
+    def _fill_trees(self, groups: Sequence[Group], budget: int, largest: int) -> list[list[Group]]:
         """Sorted, neighbours share the most. A group is charged for what it adds to the one before it."""
         exact = Slots(packed=True)
         tokens = 0
         parts: list[list[Group]] = []
         for group in sorted(groups, key=lambda group: group.samples[0].ids.tobytes()):
             before = parts[-1][-1].samples if parts else []
-            tokens += exact.count([*before, *group.samples]) - (exact.count(before) if before else 0)
-            if parts and round_up(tokens, self.multiple) <= budget:
+            alone = exact.count(group.samples)
+            added = exact.count([*before, *group.samples]) - exact.count(before) if before else alone
+            if parts and round_up(tokens + added, self.multiple) <= (largest if 2 * added < alone else budget):
                 parts[-1].append(group)
+                tokens += added
             else:
                 parts.append([group])
-                tokens = exact.count(group.samples)
+                tokens = alone
         return parts
 
     def _fill_rows(self, groups: Sequence[Group], budget: int) -> list[list[Group]]:

@@ -149,9 +149,10 @@ class Step:
         plan = self.plan
         slots = self.runner.slots
         budget = plan.split if divide else None
+        largest = plan.largest if budget and plan.largest else budget
         # Two replies share most of their tokens, so training gains little from dividing them.
-        pieces = [slots.pieces(batch, budget, indivisible=2 if self.training else 1) for batch in batches]
-        parts = [slots.split(batch, budget) for batch in pieces]
+        pieces = [slots.pieces(batch, largest, indivisible=2 if self.training else 1) for batch in batches]
+        parts = [slots.split(batch, budget, 1, largest) for batch in pieces]
         mine = [
             [slots.count(samples_of(batch)), len(own), len(in_pieces) > len(batch)]
             for batch, in_pieces, own in zip(batches, pieces, parts, strict=True)
@@ -167,7 +168,9 @@ class Step:
                 passes.append(PlannedPass(Pass(groups, slots.multiple, sizes), numbers))
                 continue
             (number,) = numbers
-            own = parts[number] if len(parts[number]) == needed else slots.split(pieces[number], budget, needed)
+            own = (
+                parts[number] if len(parts[number]) == needed else slots.split(pieces[number], budget, needed, largest)
+            )
             repeats = needed - len(own)
             for index, part in enumerate([own[0]] * repeats + own):
                 last = index == needed - 1

@@ -62,6 +62,13 @@ def test_a_split_keeps_a_prompts_pairs_together():
     assert Slots(packed=True).split(groups, 25) == [groups[::2], groups[1::2]]
 
 
+def test_a_pass_grows_past_its_budget_only_for_what_it_mostly_holds():
+    turns = [TokenExample(np.full(40, chat), (np.array([turn, 9]),), None) for chat in (1, 2) for turn in (3, 4, 5)]
+    groups = groups_of(turns)
+    assert Slots(packed=True).split(groups, 10, largest=1000) == [groups[:3], groups[3:]]
+    assert list(map(len, Slots(packed=True).split(groups, 10, largest=44))) == [2, 1, 2, 1]
+
+
 def test_the_work_of_splitting_is_linear_in_the_pairs(mocker):
     def comparisons(count):
         ids = np.random.default_rng(0).integers(9, 99, (count, 3, 8))

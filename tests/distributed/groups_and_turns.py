@@ -3,14 +3,11 @@
 import json
 import sys
 from pathlib import Path
-from unittest.mock import patch
 
-import torch.distributed as dist
 from datasets import Dataset
 from transformers import BitsAndBytesConfig
 
-from prefpad.trainers.steps import Steps
-from tests.tiny import text_pairs, tiny_tokenizer
+from tests.tiny import tiny_tokenizer
 from tests.trainers.test_groups import SCORES, SeesEachBatch, ranked_rows
 from tests.trainers.test_turns import FORGETFUL, conversation
 from tests.trainers.twins import build, lora
@@ -27,13 +24,13 @@ CASES = {
 }
 
 
-def trainer_for(name, folder, batch_size, **settings):
-    task, rows, own = CASES.get(name) or ("dpo", text_pairs(16), {})
+def trainer_for(name, folder, batch_size):
+    task, rows, own = CASES[name]
     given = {"model": str(folder / "base"), "peft_config": lora("reward" if task == "reward" else "dpo")}
     given["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     given |= {"processing_class": tiny_tokenizer(chat_template=FORGETFUL), "eval_dataset": Dataset.from_list(rows[:4])}
     given["callbacks"] = [SeesEachBatch()] if "served" in name else []
-    settings |= {"per_device_train_batch_size": batch_size, "per_device_eval_batch_size": batch_size, **own}
+    settings = {"per_device_train_batch_size": batch_size, "per_device_eval_batch_size": batch_size, **own}
     settings |= {"num_train_epochs": 2, "optim": "sgd", "learning_rate": 0.02, "as_chat": False}
     return build(folder / name, task, rows=rows, with_=given, model_init_kwargs={"dtype": "float32"}, **settings)
 
@@ -45,30 +42,11 @@ def log_of(trainer):
     return [*trainer.state.log_history, *({"score": score} for score in scores)]
 
 
-def calls_for_metrics(trainer):
-    """For each step of four micro-batches, the collective calls between its last backward pass and its end."""
-    counts = []
-    c10d = dist.distributed_c10d
-
-    def counting(method):
-        def counted(*args):
-            with patch.object(c10d, "all_gather", wraps=c10d.all_gather) as inner:
-                with patch.object(dist, "all_gather", wraps=dist.all_gather) as outer:
-                    method(*args)
-            counts.append(inner.call_count + outer.call_count)
-
-        return counted
-
-    with patch.multiple(Steps, _conclude=counting(Steps._conclude), _record=counting(Steps._record)):
-        trainer.train()
-    return [counts[at] + counts[at + 1] for at in range(0, len(counts), 2)]
-
-
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    found = {name: log_of(trainer_for(name, folder, 2)) for name in CASES}
-    last = trainer_for("pairs", folder, 1, gradient_accumulation_steps=4)
-    found["calls"] = calls_for_metrics(last)
+    found = {}
+    for name in CASES:
+        found[name] = log_of(last := trainer_for(name, folder, 2))
     (folder / f"logs{last.args.process_index}.json").write_text(json.dumps(found))
     last.accelerator.wait_for_everyone()
     last.end()

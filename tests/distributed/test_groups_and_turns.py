@@ -13,8 +13,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("config", ["fsdp_qlora", "ddp"])
-@pytest.mark.sweep(2)
-def test_two_ranks_equal_one_process_and_a_steps_metrics_cross_in_three_calls(tmp_path, config):
+@pytest.mark.extended
+def test_two_ranks_equal_one_process(tmp_path, config):
     tiny_model(hidden_size=64, intermediate_size=128, head_dim=16).save_pretrained(tmp_path / "base")
     tiny_tokenizer().save_pretrained(tmp_path / "base")
     finish(start(config, ["tests/distributed/groups_and_turns.py", tmp_path], tmp_path / "reports"))
@@ -23,7 +23,6 @@ def test_two_ranks_equal_one_process_and_a_steps_metrics_cross_in_three_calls(tm
     expected = {name: log_of(trainer_for(name, tmp_path, 4)) for name in CASES}
     for rank in (0, 1):
         found = json.loads((tmp_path / f"logs{rank}.json").read_text())
-        assert found["calls"] == [3] * 4
         for name, alone in expected.items():
             accuracy = {"dpo": "rewards/accuracies", "reward": "accuracy", "sft": "mean_token_accuracy"}[CASES[name][0]]
             for key in ("loss", "grad_norm", "score", accuracy, f"eval_{accuracy}"):

@@ -8,7 +8,9 @@ import re
 import sys
 from pathlib import Path
 
+import torch
 from datasets import Dataset
+from transformers import TrainerCallback
 
 from tests.tiny import text_pairs
 from tests.trainers.twins import build, lora
@@ -43,8 +45,28 @@ def recorded(method, ranks):
     return json.loads(Path(__file__).with_suffix(".json").read_text())[f"{method} on {ranks}"]
 
 
+def calls_for_metrics(folder):
+    """For each step of four micro-batches, the collective calls from its last backward pass to its end."""
+    counts = []
+
+    class Count(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            counts.append(torch.distributed.group.WORLD._get_sequence_number_for_group() - self.before)
+
+    def backward(loss):
+        stock(loss)
+        count.before = torch.distributed.group.WORLD._get_sequence_number_for_group()
+
+    steps = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "num_train_epochs": 1}
+    trainer = build(folder, rows=text_pairs(16), with_={"callbacks": [count := Count()]}, **steps)
+    stock, trainer.accelerator.backward = trainer.accelerator.backward, backward
+    trainer.train()
+    del trainer.accelerator.backward
+    return counts
+
+
 if __name__ == "__main__":
-    logs = {}
+    logs = {"calls": calls_for_metrics(sys.argv[1])}
     for name in METHODS:
         last, logs[name] = log_of(name, sys.argv[1])
     if last.is_world_process_zero():

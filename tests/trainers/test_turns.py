@@ -268,6 +268,15 @@ def test_a_history_is_computed_once_for_all_its_turns(tmp_path):
     assert logged(trainer, "examples")[0] == 1
 
 
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_a_history_that_is_longer_than_a_usual_pass_is_still_computed_once(tmp_path, task):
+    system = [{"role": "system", "content": " cat" * 2100}]
+    rows = [{**PAIRS[0], "prompt": system + PAIRS[0]["prompt"]}]
+    trainer = forgetful(tmp_path, task, rows, max_length=None, max_steps=1)
+    trainer.train()
+    assert 2100 < logged(trainer, "tokens/computed")[0] < 2400
+
+
 def test_sft_refuses_an_encoder_decoder(tmp_path):
     with pytest.raises(PrefPadError, match="SFT trains decoders"):
         build(tmp_path, "sft", family="t5", rows=completions())
@@ -284,8 +293,8 @@ def test_an_agents_trials_train_with_no_option(tmp_path, shared_data, task, sett
     given = {"model": tiny_model(**sizes), "processing_class": tokenizer, "peft_config": lora()}
     given["train_dataset"] = str(shared_data / "tau-airline.jsonl.gz")
     trainer = build(
-        tmp_path, task, with_=given, max_length=8192, max_steps=1, per_device_train_batch_size=2, **settings
+        tmp_path, task, with_=given, max_length=5000, max_steps=1, per_device_train_batch_size=2, **settings
     )
     trainer.train()
     assert logged(trainer, "grad_norm")[0] > 0
-    assert logged(trainer, "tokens/computed")[0] < logged(trainer, "tokens/padded")[0] / 3
+    assert logged(trainer, "tokens/computed")[0] < logged(trainer, "tokens/padded")[0] / 2

@@ -114,7 +114,8 @@ class Plan:
     """Batches share a pass up to `merge` tokens, and one over `split` is divided. A pass may take `room` bytes.
 
     With no `merge`, batches share a pass only up to the size of the largest among them. A pass that would take more
-    than `limit` bytes with every layer recomputed offloads and tiles.
+    than `limit` bytes with every layer recomputed offloads and tiles. To compute a long shared prefix once, a pass may
+    grow past `split`, up to `largest`.
     """
 
     merge: int | None = None
@@ -122,12 +123,18 @@ class Plan:
     room: float = 0.0
     limit: float = np.inf
     hit_oom: bool = False  # memory has run out once, so the estimates are not to be trusted
+    largest: int | None = None
 
     def halved(self, tokens: int, room: float) -> "Plan":
         """The plan to try after a pass of `tokens` ran out of memory, with an estimate of `room` bytes."""
         most = min(max(tokens // 2, 1), self.split or tokens)
         return replace(
-            self, merge=min(self.merge or most, most), split=most, room=min(self.room, room / 2), hit_oom=True
+            self,
+            merge=min(self.merge or most, most),
+            split=most,
+            room=min(self.room, room / 2),
+            hit_oom=True,
+            largest=None,
         )
 
 
@@ -163,7 +170,8 @@ def make_plan(
         return Plan(split=recomputing if asked == "auto" else asked, limit=room)
     # The estimate is cautious, so without being asked it divides no batch that is small for the device.
     split = tokens if asked == "auto" else min(max(tokens, enough), asked or most)
-    return Plan(min(tokens, split), split, room, room)
+    largest = max(split, min(recomputing, asked if isinstance(asked, int) else recomputing))
+    return Plan(min(tokens, split), split, room, room, largest=largest)
 
 
 def typical_size(tokens: int, max_length: int | None) -> Size:
