@@ -55,14 +55,19 @@ def train(job: dict[str, Any]) -> dict[str, list[float]]:
             callbacks=[clock := StepClock()],
         )
         trainer.train()
-        if not any("eval_loss" in entry for entry in trainer.state.log_history[-2:]):
-            trainer.evaluate()
+        return curve_of(trainer, clock, "eval_rewards/accuracies")
+
+
+def curve_of(trainer: Any, clock: StepClock, accuracy: str) -> dict[str, list[float]]:
+    """The evaluations of a finished run, with one at its end."""
+    if not any("eval_loss" in entry for entry in trainer.state.log_history[-2:]):
+        trainer.evaluate()
     evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry]
     return {
         "step": [entry["step"] for entry in evaluations],
         "seconds": [round(clock.at_step[entry["step"]], 1) for entry in evaluations],
         "loss": [entry["eval_loss"] for entry in evaluations],
-        "accuracy": [entry["eval_rewards/accuracies"] for entry in evaluations],
+        "accuracy": [entry[accuracy] for entry in evaluations],
     }
 
 

@@ -15,7 +15,7 @@ import harness
 import numpy as np
 import plots
 import side
-from curve import StepClock
+from curve import StepClock, curve_of
 from datasets import Dataset
 from peft import LoraConfig
 from synthetic import Row
@@ -44,14 +44,7 @@ def train(job: harness.Job, rows: list[Row], held_out: list[Row], steps: int, **
             callbacks=[clock],
         )
         trainer.train()
-        if not any("eval_loss" in entry for entry in trainer.state.log_history[-2:]):
-            trainer.evaluate()
-    evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry]
-    return {
-        "step": [entry["step"] for entry in evaluations],
-        "seconds": [round(clock.at_step[entry["step"]], 1) for entry in evaluations],
-        "accuracy": [entry["eval_accuracy"] for entry in evaluations],
-    }
+        return curve_of(trainer, clock, "eval_accuracy")
 
 
 def main() -> None:

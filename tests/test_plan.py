@@ -54,6 +54,7 @@ def test_groups_and_sft_are_planned(plan, tmp_path):
     pairs, groups, sft = (plan(*common, *more) for more in ([], ["--group_loss", "pairs"], ["--recipe", "sft"]))
     assert (pairs["steps"], groups["steps"], sft["steps"]) == (48, 8, 8)
     assert 5 < pairs["tokens"] / groups["tokens"] <= 6
+    assert groups["trl_tokens"] == pytest.approx(pairs["trl_tokens"], rel=0.05)
     assert (sft["recipe"], sft["fits"], sft["memory"]["reference"]) == ("sft", True, 0)
 
 

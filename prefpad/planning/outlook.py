@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from prefpad.collate.pad import round_up
-from prefpad.core.groups import Group, Sample, samples_of
+from prefpad.core.groups import COMPARISONS, Group, Sample, samples_of
 from prefpad.core.tree import Size, Slots
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.settings import position_limit
@@ -167,7 +167,7 @@ class Planner:
         card = CARDS[hardware.card]
         tflops = card.half_rate if run.mixed or self.scorer.base.dtype.itemsize == 2 else card.fp32_rate
         seconds = work * scale / (tflops * 1e12 * hardware.gpus)
-        as_in_trl = (_with_need(batch, gradient) for batch in sample.usual for gradient in (True, False))
+        as_in_trl = (part for batch in sample.usual for part in _padded_in_trl(batch))
         return Outlook(
             fits=bool(fits),
             recipe=run.task,
@@ -235,6 +235,14 @@ def _smallest_passes(runner: Runner, run: Run, batches: list[list[Group]]) -> li
     if not run.objective.coupling:
         batches = [[piece] for batch in batches for piece in runner.slots.pieces(batch, 0, indivisible=2)]
     return [runner.slots.size(samples) for batch in batches if (samples := _with_need(batch, True))]
+
+
+def _padded_in_trl(batch: list[Group]) -> list[list[Sample]]:
+    """The rows that TRL pads together. It takes a group as all its pairs, and scores KL rows apart."""
+    if COMPARISONS not in batch[0].values:
+        return [_with_need(batch, gradient=True), _with_need(batch, gradient=False)]
+    pairs = ((group, pair[:2]) for group in batch for pair in group.values[COMPARISONS])
+    return [[sample for group, replies in pairs for sample in group.samples if sample.reply in replies]]
 
 
 def _with_need(batch: list[Group], gradient: bool) -> list[Sample]:

@@ -102,9 +102,8 @@ def on_host(batch: Batch) -> dict[str, np.ndarray]:
     }
     if away := {key: tensor for key, tensor in tensors.items() if not tensor.is_cpu}:
         joined = torch.cat([tensor.detach().flatten().float() for tensor in away.values()])  # exact for any token id
-        for (key, tensor), part in zip(
-            away.items(), joined.cpu().split([t.numel() for t in away.values()]), strict=True
-        ):
+        parts = joined.cpu().split([tensor.numel() for tensor in away.values()])
+        for (key, tensor), part in zip(away.items(), parts, strict=True):
             tensors[key] = part.view(tensor.shape).to(tensor.dtype)
     return {key: (t.detach().float() if t.is_floating_point() else t).numpy() for key, t in tensors.items()}
 

@@ -336,7 +336,7 @@ class Engines:
 
     def _against_packing(self) -> str | None:
         if not self.options.packing:
-            return "`packing` is off"
+            return f"`{'share_prefixes' if hasattr(self.trainer.args, 'packing_strategy') else 'packing'}` is off"
         if self.trainer.args.neftune_noise_alpha is not None:
             return "NEFTune scales its noise by the row's length"
         if not ranks.data_parallel(self.trainer.accelerator):

@@ -10,6 +10,7 @@ from transformers import Trainer
 from prefpad import compat
 from prefpad.data.records import DataKind
 from prefpad.engine.passes import Scores
+from prefpad.errors import PrefPadError
 from prefpad.objectives.base import Objective, Scored
 from prefpad.trainers.batches import REFERENCE_KEYS, Batch, groups_of_batch
 from prefpad.trainers.calls import scores_by_calls
@@ -41,6 +42,8 @@ def loss_mismatch(trainer: Trainer, objective: Objective, trl_loss: compat.Forwa
             ours = objective(scored).mean(objective.count(groups))
             theirs = trl_loss(compat.detached_trainer(trainer), model, dict(batch), False)
             found, expected = (torch.autograd.grad(loss, scores)[0] for loss in (ours, theirs))
+    except ValueError as error:  # how TRL refuses a setting, such as a loss that only its later releases have
+        raise PrefPadError(f"The installed TRL refuses this loss: {error}") from error
     except Exception as error:  # a later release may ask anything of its model
         return f"on a probe batch, {type(error).__name__} was raised: {error}"
     if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-6, equal_nan=True):
