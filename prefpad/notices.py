@@ -7,10 +7,12 @@ import logging
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 logger = logging.getLogger("prefpad")
+given = deque[str](maxlen=200)  # the latest notices, for a run's report
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -47,6 +49,8 @@ def repeating() -> Iterator[None]:
 def _log(level: int, message: str) -> None:
     if os.environ.get("RANK", "0") in ("0", "-1"):
         logger.log(level, "%s", printable(message))
+        if not logger.disabled:
+            given.append(message)
 
 
 class _StderrUnlessConfigured(logging.Handler):

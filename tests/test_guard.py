@@ -141,7 +141,10 @@ def test_a_recipe_keeps_a_finished_run_and_the_users_readme(notices, capsys):
     with disk_with_room_for(20_000), pytest.raises(SystemExit):
         before = contents("out")
         train("--save_strategy", "no")
-    assert "Cannot write out" in capsys.readouterr().err and contents("out") == before
+    assert "Cannot write out" in capsys.readouterr().err
+    assert "<b>step 1 of 1</b>failed" in Path("out/report.html").read_text()
+    after = contents("out") | contents("out/_earlier-report")
+    assert {name: held for name, held in after.items() if "_earlier-report" not in name} == before
     train()
     assert "that moves to out/_earlier-1" in notices() and "earlier run's checkpoints" in notices()
     assert Path("out/_earlier-1/adapter_model.safetensors").read_bytes() == first

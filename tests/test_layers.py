@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).resolve().parents[1] / "prefpad"
 LAYERS = [
     *("compat", "notices", "errors", "atomic", "progress", "stack", "devices"),
     *("ranks", "data", "encode", "guard", "clean", "collate", "core", "models", "engine", "objectives"),
-    *("training", "trainers", "recipes", "planning", "loop", "report", "cli", "__main__"),
+    *("training", "trainers", "loop", "report", "recipes", "planning", "launching", "cli", "__main__"),
 ]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(

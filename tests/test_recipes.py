@@ -153,7 +153,7 @@ def test_help_opens_with_the_flags_that_matter(capsys, main):
         return capsys.readouterr().out
 
     flags, everything = re.findall(r"^  (--\w+)", short := shown("--help"), re.MULTILINE), shown("--help_all")
-    assert 19 <= len(flags) <= 20 and short.count("\n") < 45
+    assert 19 <= len(flags) <= 21 and short.count("\n") < 45
     assert [flag for flag in [*flags, "--adam_beta1"] if f"{flag} " not in everything] == ["--config"]
 
 

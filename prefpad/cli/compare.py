@@ -10,6 +10,7 @@ from prefpad.cli.flags import Flags, given, refuse_given, with_groups
 from prefpad.cli.options import (
     SourceOptions,
 )
+from prefpad.cli.train import compare_runs
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn
 
@@ -19,8 +20,13 @@ _DATA = ("data", "split", "config", "columns", "encoding")
 @with_groups
 def compare(
     context: typer.Context,
-    a: Annotated[str, typer.Argument(help="The baseline: a file from `prefpad score` or `prefpad rank --scores`.")],
-    b: Annotated[str, typer.Argument(help="A file of the same kind, on the same pairs or prompts.")],
+    names: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="A B...",
+            help="Two files from `prefpad score` or `prefpad rank --scores`. Or the folders of runs, or of a sweep.",
+        ),
+    ],
     reading: Annotated[SourceOptions, Flags(without=("strict",))],
     by: Annotated[str, typer.Option(metavar="COLUMN", help="Also compare each value of this column.")] = "subset",
     html: Annotated[
@@ -33,12 +39,22 @@ def compare(
         typer.Option(metavar="SOURCE", help="The pairs, for the page's text. By default, the file that was scored."),
     ] = None,
 ) -> None:
-    """Say whether B is better than A: in accuracy on the same pairs, or in win rate on the same prompts."""
+    """Say whether B is better than A: in accuracy on the same pairs, or in win rate on the same prompts.
+
+    Given the folders of runs, rank them by their held-out accuracy.
+    """
     from prefpad.guard import check_file, new_file
     from prefpad.report import comparison_page as words
     from prefpad.report.comparison import ScoreComparison, ScoreFile
     from prefpad.report.terminal import print_sections
 
+    if Path(names[0]).is_dir():
+        refuse_given(context, context.params.keys() - {"names", "html", "as_json"}, "for the folders of runs.")
+        compare_runs(list(map(Path, names)), html, as_json=as_json)
+        return
+    if len(names) != 2:
+        raise PrefPadError(f"{names[0]} is not the folder of a run. Give such folders, or exactly two files of scores.")
+    a, b = names
     if html is None:
         refuse_given(context, _DATA, "without --html.")
     comparison = ScoreComparison(*(ScoreFile.read(SourceOptions().open(name), by) for name in (a, b)))

@@ -11,8 +11,8 @@ import typer
 
 from prefpad.errors import PrefPadError
 
-# The flags that this command does not know are the recipe's.
-PLAN_CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
+# The flags that this command and `train` do not know are the recipe's.
+RECIPE_CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def plan(
@@ -20,7 +20,10 @@ def plan(
     gpu_memory: Annotated[
         float | None, typer.Option(metavar="GB", help="Each card's memory, as it is sold. By default, that of --card.")
     ] = None,
-    config: Annotated[str | None, typer.Option(metavar="FILE", help="A recipe's YAML file. Flags win over it.")] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A recipe's YAML file, or a shipped one's name. Flags win over it."),
+    ] = None,
     gpus: Annotated[int, typer.Option(help="The GPUs of all nodes together.", min=1)] = 1,
     recipe: Annotated[
         Literal["dpo", "kto", "reward", "sft"] | None, typer.Option(help="By default, that of the YAML file.")
@@ -40,7 +43,10 @@ def plan(
 
     It also takes any flag of the recipes, such as --model_name_or_path, --dataset_name and --use_peft.
     """
+    from prefpad.launching.launch import Launch
     from prefpad.planning.cards import CARDS, Hardware, find_card
+    from prefpad.progress import waiting
+    from prefpad.recipes.shipped import CONFIGS, find_file
 
     if gpu_memory is None and card is None:
         raise PrefPadError("Name the GPU: give --card, such as A100-80, or --gpu-memory in GB, such as 24.")
@@ -50,10 +56,11 @@ def plan(
     if not (gpu_memory > 0 and host_memory >= 0 and isfinite(gpu_memory + host_memory)):
         raise PrefPadError("--gpu-memory must be above 0, and --host-memory at least 0. Give them in GB, such as 24.")
 
-    with redirect_stdout(sys.stderr):  # libraries print too
+    config = config and find_file(config, CONFIGS)
+    with redirect_stdout(sys.stderr), waiting("Planning the run"):  # libraries print too
         from prefpad.planning.advice import Advisor
         from prefpad.planning.run import Run
-        from prefpad.report.plan import plan_sections
+        from prefpad.planning.sections import plan_sections
         from prefpad.report.terminal import print_sections
 
         hardware = Hardware(gpu_memory, gpus, host_memory, name, named=card is not None)
@@ -61,8 +68,13 @@ def plan(
         advisor = Advisor(Run(recipe, flags, name), hardware, strategy)
         found = advisor.outlook
         change = None if found.fits else advisor.smallest_change()
+    flags += change.flags if change else []
+    launch = Launch.of((change or found).strategy, (change or hardware).gpus, flags, has_bf16=CARDS[name].bf16).line(
+        found.recipe, flags
+    )
     if as_json:
-        named = {"memory": found.memory._asdict(), "change": change and change._asdict()}
+        named = {"memory": found.memory._asdict(), "change": change and change._asdict(), "launch": launch}
         print(json.dumps(asdict(found) | asdict(hardware) | named, indent=2))
     else:
         print_sections(plan_sections(found, hardware, change), sys.stdout)
+        print(f"\nTo start it{' with that change' if change else ''}:\n  {launch}")

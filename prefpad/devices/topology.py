@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pynvml
 
 from prefpad.errors import PrefPadError
-from prefpad.notices import say, warn
+from prefpad.notices import repeating, say, warn
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _P2P_READ = 0  # pynvml's own constant for this is the tuple (0,), which its C call rejects.
@@ -114,6 +114,21 @@ def read_topology() -> Topology | None:
         return None
     finally:
         pynvml.nvmlShutdown()
+
+
+def read_memory() -> list[int | None]:
+    """The bytes of each GPU of `read_topology`. None for one that shares the host's memory."""
+    pynvml.nvmlInit()
+    sizes: list[int | None] = []
+    with repeating():
+        gpus = _permitted_gpus()
+    for gpu in gpus:
+        try:
+            sizes.append(pynvml.nvmlDeviceGetMemoryInfo(gpu).total)
+        except pynvml.NVMLError:
+            sizes.append(None)
+    pynvml.nvmlShutdown()
+    return sizes
 
 
 def _permitted_gpus() -> list[Any]:

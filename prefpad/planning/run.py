@@ -1,11 +1,9 @@
 """The run that is planned: a recipe's settings as they would be on a GPU, and its data as micro-batches."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -30,11 +28,12 @@ from prefpad.objectives.sft import SFT
 from prefpad.objectives.table import LOSSES
 from prefpad.planning.cards import CARDS
 from prefpad.recipes.run import RECIPES
+from prefpad.recipes.shipped import recipe_for
 from prefpad.trainers import config
-from prefpad.trainers.arguments import names_given
 from prefpad.trainers.batches import Columns, groups_of_batch
 from prefpad.trainers.data import Encoded, TrainerData, column, data_seed
 from prefpad.trainers.engines import with_settings
+from prefpad.trainers.flags import is_on, names_given
 from prefpad.trainers.kto_rows import as_kto_rows
 from prefpad.trainers.reward import as_reward_rows
 
@@ -45,8 +44,8 @@ class Run:
     def __init__(self, task: str | None, flags: Sequence[str], card: str = "H100") -> None:
         self.card = card
         given = names_given(list(flags), "bf16", "fp16")
-        self.task, self.flags = task or _task_of(given), list(flags)
-        chosen = given.get("bf16") is not None or str(given.get("fp16")).lower() in ("true", "t", "yes", "y", "1")
+        self.task, self.flags = task or recipe_for(given.get("config")), list(flags)
+        chosen = given.get("bf16") is not None or is_on(given.get("fp16"))
         precision = [] if chosen else ["--bf16", str(CARDS[card].bf16)]  # the default on that GPU
         self.recipe = RECIPES[self.task].settings([*flags, *precision, "--use_cpu", "--tf32", "false"])
         self.args, self.given = self.recipe.config, self.recipe.model_arguments()
@@ -192,18 +191,3 @@ def read_sample(
     picks = order[:wanted], np.argsort(-column(data, "tokens"))[:step]
     usual, longest_step = (batches(data.__getitems__(pick.tolist())) for pick in picks)
     return TrainingSample(len(data), usual, longest_step, reader.has_images)
-
-
-def _task_of(given: dict[str, object]) -> str:
-    """The script that the YAML file names in a comment, or else the recipe that alone has one of the settings."""
-    text = Path(str(given["config"])).read_text(encoding="utf-8-sig") if "config" in given else ""
-    if named := re.search(r"#.*(?:recipes[/.]|trl )(dpo|kto|reward|sft)\b", text):
-        return named[1]
-    for task, kind in (
-        ("kto", config.PrefPadKTOConfig),
-        ("reward", config.PrefPadRewardConfig),
-        ("sft", config.PrefPadSFTConfig),
-    ):
-        if given.keys() & {f.name for f in fields(kind)} - {f.name for f in fields(config.PrefPadDPOConfig)}:
-            return task
-    return "dpo"

@@ -1,5 +1,6 @@
 """What a recipe finds in its `output_dir`. A finished run is kept, and a model from elsewhere is refused."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +12,14 @@ from prefpad import ranks
 from prefpad.atomic import writing_to
 from prefpad.encode.saved import REFERENCE
 from prefpad.errors import PrefPadError, ending_on_signals, postponing_signals
-from prefpad.guard import model_files, set_aside
+from prefpad.guard import model_files, set_aside, unused_name
 from prefpad.models.standalone import remove_base_copy
 from prefpad.notices import warn
+from prefpad.report.summary import METRICS, PAGE, SUMMARY, RunSummary
 from prefpad.trainers.run_folder import place_for_earlier_run
+
+_REPORT = (METRICS, PAGE, SUMMARY)
+_WAITING_REPORT = "_earlier-report"  # a finished run's, until its model moves too
 
 
 def check_earlier_run(trainer: Trainer) -> Path:
@@ -32,11 +37,31 @@ def check_earlier_run(trainer: Trainer) -> Path:
         elif model_files(folder) and args.resume_from_checkpoint:
             warn(f"Each checkpoint that is pushed replaces the model in {folder}.")
         elif model_files(folder):
+            put_report_aside(folder)
             _move_run(folder, kept, trainer.model.config.name_or_path)
             warn(f"{folder} held a finished run, which has moved to {kept}.")
         if card.is_file() and not re.search(rb"generated_from_trainer|library_name: peft", card.read_bytes()):
             set_aside(card)  # TRL writes the model card there
     return kept
+
+
+def put_report_aside(folder: Path) -> RunSummary | None:
+    """Returns the summary that was there. That of an unfinished run is left to be replaced."""
+    paths = [folder / name for name in _REPORT if (folder / name).is_file()]
+    try:
+        earlier = RunSummary.read(folder)
+    except PrefPadError:
+        for path in paths:
+            set_aside(path)
+        return None
+    if earlier.status == "finished":
+        place = folder / _WAITING_REPORT
+        place = unused_name(folder, f"{_WAITING_REPORT}-") if place.exists() or not model_files(folder) else place
+        with postponing_signals():
+            place.mkdir()
+            for path in paths:
+                path.rename(place / path.name)
+    return earlier
 
 
 @contextmanager
@@ -53,6 +78,7 @@ def keeping_earlier_run(trainer: Trainer, kept: Path) -> Iterator[None]:
         finally:
             with postponing_signals():
                 if not model_files(folder):
+                    _move_report(kept, folder / _WAITING_REPORT)
                     for path in _files_of_run(kept):
                         path.rename(folder / path.name)
                     with suppress(OSError):  # it may hold checkpoints
@@ -66,6 +92,13 @@ def _move_run(folder: Path, kept: Path, model: str) -> None:
         kept.mkdir(exist_ok=True)
         for path in _files_of_run(folder):
             path.rename(kept / path.name)
+        _move_report(folder / _WAITING_REPORT, kept)
+
+
+def _move_report(source: Path, target: Path) -> None:
+    for name in _REPORT:
+        if (source / name).exists():
+            os.renames(source / name, target / name)  # which also removes a folder that it empties
 
 
 def _files_of_run(folder: Path) -> list[Path]:

@@ -8,7 +8,10 @@ It takes the flags of `trl kto`. With none, it trains a LoRA on the bundled pair
 answers the question and an undesirable one that dodges it. The held-out rewards of the two kinds should move apart.
 """
 
-from prefpad.recipes.run import RECIPES
+from prefpad.progress import LIBRARIES, waiting
+
+with waiting(LIBRARIES):
+    from prefpad.recipes.run import RECIPES
 
 main = RECIPES["kto"].main
 

@@ -16,6 +16,8 @@ from prefpad.encode.settings import position_limit
 from prefpad.models.pieces import piece_of
 from prefpad.models.tokenizers import end_tokens
 from prefpad.notices import printable, say, warn
+from prefpad.progress import tracked
+from prefpad.report.summary import is_tied
 from prefpad.trainers.base import PrefPadTrainer
 
 Entry = Mapping[str, Any]
@@ -24,6 +26,8 @@ _SHOWN = (
     ("loss", "loss", ".3f"),
     ("accuracy", "rewards/accuracies", ".0%"),
     ("accuracy", "accuracy", ".0%"),
+    ("best first", "rewards/best_first", ".0%"),
+    ("best first", "best_first", ".0%"),
     ("margin", "rewards/margins", ".3f"),
     ("margin", "margin", ".3f"),
     ("chosen log-prob{}", "logps/chosen", ".4g"),
@@ -55,9 +59,7 @@ def restored_step(args: TrainingArguments, state: TrainerState) -> int | None:
 
 
 def _figure(entry: Entry, key: str, form: str) -> str:
-    """Until the first update, policy and reference tie on every pair. TRL counts that as an accuracy of 0."""
-    tied = key.endswith("accuracies") and entry[key] == 0 == entry.get(key.replace("accuracies", "margins"))
-    return "tied" if tied else format(entry[key], form)
+    return "tied" if is_tied(entry, key) else format(entry[key], form)
 
 
 def line(entry: Entry, step: int, steps: int, per_token: bool = False) -> str | None:
@@ -68,40 +70,58 @@ def line(entry: Entry, step: int, steps: int, per_token: bool = False) -> str | 
     prefix = "eval_" if "eval_loss" in entry else ""
     if f"{prefix}loss" not in entry:
         return None
+    has_rewards = any(key.startswith(f"{prefix}rewards/") for key in entry)
+    shown = _SHOWN if has_rewards else (_SHOWN[0], ("token accuracy", "mean_token_accuracy", ".1%"), *_SHOWN[1:])
     unit = "/token" if per_token else "/reply"
     figures = [
         f"{name.format(unit)} {_figure(entry, prefix + key, form)}"
-        for name, key, form in _SHOWN
+        for name, key, form in shown
         if entry.get(prefix + key) is not None
     ]
     return "  ".join([f"step {step:{len(str(steps))}}/{steps}", *(["held out:"] if prefix else []), *figures])
 
 
-def summary(history: list[dict[str, float]], accuracy_key: str | None, output_dir: str) -> str:
+def figures(trainer: Any, accuracy_key: str | None) -> dict[str, str]:
+    """The course and the speed of a run, as far as it has come."""
+    history = trainer.state.log_history
+    if restored_step(trainer.args, trainer.state) and any("train_runtime" in entry for entry in history[-2:-1]):
+        history = history[:-1]  # that evaluation is of the best checkpoint, and no later step's
+
     def course(key: str, form: str) -> str:
         values = [_figure(entry, key, form) for entry in history if key in entry]
         return " -> ".join(values if len(values) <= 5 else [values[0], "...", values[-1]])
 
-    end = max(index for index, entry in enumerate(history) if "train_runtime" in entry)
-    start = max((index for index, entry in enumerate(history[:end]) if "train_runtime" in entry), default=0)
-    last = history[end]
-    seconds = last["train_runtime"] - sum(entry.get("eval_runtime", 0) for entry in history[start:end])
+    ends = [index for index, entry in enumerate(history) if "train_runtime" in entry]
+    last = history[ends[-1]] if ends and history[ends[-1]]["step"] == trainer.state.global_step else {}
     lines = {
-        "training loss": course("loss", ".3f") or f"{last['train_loss']:.3f}",
+        "training loss": course("loss", ".3f") or (f"{last['train_loss']:.3f}" if last else ""),
         "held-out loss": course("eval_loss", ".3f"),
-        "held-out reward accuracy": course(f"eval_{accuracy_key}", ".0%"),
+        f"held-out {'token' if 'token' in str(accuracy_key) else 'reward'} accuracy": course(
+            f"eval_{accuracy_key}", ".0%"
+        ),
     }
     if accuracy_key is None:  # unpaired replies have nothing to be ranked against
         lines["held-out desirable reward"] = course("eval_rewards/chosen", ".2f")
         lines["held-out undesirable reward"] = course("eval_rewards/rejected", ".2f")
-    if last.get(unit := "examples" if "examples" in last else "pairs"):
+    lines["held-out best first"] = course("eval_rewards/best_first", ".0%") or course("eval_best_first", ".0%")
+    if unit := next(filter(last.get, ("groups", "examples", "pairs")), None):
+        start = ends[-2] if len(ends) > 1 else 0
+        seconds = last["train_runtime"] - sum(entry.get("eval_runtime", 0) for entry in history[start : ends[-1]])
         computed = last["tokens/computed"]
         padded = last["tokens/padded"]
         lines[f"{unit} a second"] = f"{last[unit] / seconds:.2f}" if seconds > 0 else ""
         lines["compute saved"] = f"{1 - computed / padded:.0%} ({computed:,} tokens for {padded:,} padded slots)"
-    lines["saved to"] = output_dir
+    return {name: value for name, value in lines.items() if value}
+
+
+def print_summary(lines: dict[str, str], samples: list[dict[str, str]]) -> None:
+    """Every line of a sample is indented, so that none can pass for a heading."""
     width = max(map(len, lines)) + 1
-    return "\n".join(["", *(f"{name:>{width}}  {value}" for name, value in lines.items() if value)])
+    print(printable("".join(f"\n{name:>{width}}  {value}" for name, value in lines.items())))
+    for sample in samples:
+        print()
+        for name, text in sample.items():
+            print(f"{name:8}{textwrap.indent(printable(text), ' ' * 8).lstrip()}")
 
 
 def steady_fall(history: Sequence[Entry], beta: float) -> float | None:
@@ -131,6 +151,10 @@ class _Lines(TrainerCallback):
         self.warned = False
         self.best_step: int | None = None  # once the model has gone back to that checkpoint
 
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: Any) -> None:
+        often = f", with a line after every {state.logging_steps:,.0f}" if args.logging_strategy == "steps" else ""
+        say(f"Training runs to step {state.max_steps:,}{often}.")
+
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: object, **kwargs: Any) -> None:
         self.best_step = restored_step(args, state)
 
@@ -157,7 +181,7 @@ class Answers(TrainerCallback):
         self.trainer = trainer
         self.tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         self.prompts: list[tuple[int, ...]] = []
-        self.before: list[str] = []
+        self.samples: list[dict[str, str]] = []
         if not trainer.model.can_generate():
             warn("--sample_prompts is ignored, because a reward model writes no text.")
         elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
@@ -172,18 +196,20 @@ class Answers(TrainerCallback):
 
     def on_train_begin(self, args: object, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            self.before = self._answers()
+            for prompt, answer in zip(self.prompts, self._answers(), strict=True):
+                asked = self.tokenizer.decode(prompt, skip_special_tokens=True).strip()
+                asked = asked if len(asked) <= _PROMPT_CHARACTERS else f"…{asked[-_PROMPT_CHARACTERS:]}"
+                self.samples.append({"Prompt": asked, "Before": answer})
 
-    def compared(self) -> str:
-        """Every line of the texts is indented, so that none can pass for a heading."""
-        blocks = []
-        for prompt, before, after in zip(self.prompts, self.before, self._answers(), strict=True):
-            asked = self.tokenizer.decode(prompt, skip_special_tokens=True).strip()
-            asked = asked if len(asked) <= _PROMPT_CHARACTERS else f"…{asked[-_PROMPT_CHARACTERS:]}"
-            parts = {"Prompt": asked, "Before": before, "After": after}
-            shown = {name: textwrap.indent(printable(text), " " * 8).lstrip() for name, text in parts.items()}
-            blocks.append("".join(f"\n{name:8}{text}" for name, text in shown.items()))
-        return "\n".join(blocks)
+    def take_over(self, earlier: list[dict[str, str]]) -> None:
+        """A resumed run shows the answers from before its first start."""
+        known = {sample["Prompt"]: sample["Before"] for sample in earlier}
+        for sample in self.samples:
+            sample["Before"] = known.get(sample["Prompt"], sample["Before"])
+
+    def answer_again(self) -> None:
+        for sample, answer in zip(self.samples, self._answers(), strict=True):
+            sample["After"] = answer
 
     def _answers(self) -> list[str]:
         model = self.trainer.model
@@ -192,7 +218,7 @@ class Answers(TrainerCallback):
         ends = end_tokens(model, self.tokenizer)
         found = []
         model.eval()
-        for prompt in self.prompts:
+        for prompt in tracked(self.prompts, "Answering held-out prompts", len(self.prompts)):
             ids = torch.tensor([prompt], device=model.device)
             room = _NEW_TOKENS if seq2seq else (position_limit(model.config) or 1 << 30) - len(prompt)
             with self.trainer.accelerator.autocast():  # a trained head may be fp32 in a model of half precision

@@ -8,7 +8,10 @@ It takes the flags of `trl reward`. With none, it trains a LoRA on a bundled sam
 question is preferred to one that dodges it. Held-out reward accuracy should end at 90% or more.
 """
 
-from prefpad.recipes.run import RECIPES
+from prefpad.progress import LIBRARIES, waiting
+
+with waiting(LIBRARIES):
+    from prefpad.recipes.run import RECIPES
 
 main = RECIPES["reward"].main
 

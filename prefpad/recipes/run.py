@@ -10,15 +10,18 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from prefpad import ranks
+from prefpad import notices, ranks
 from prefpad.atomic import atomic_path
 from prefpad.encode.settings import require_int
 from prefpad.errors import PrefPadError, exit_on_error
 from prefpad.guard import check_folder
 from prefpad.models.tokenizers import warn_if_endless
-from prefpad.notices import printable, say
+from prefpad.notices import say, warn
+from prefpad.progress import waiting
 from prefpad.recipes.earlier import check_earlier_run, keeping_earlier_run
-from prefpad.recipes.log import Answers, restored_step, summary, use_short_log
+from prefpad.recipes.log import Answers, print_summary, restored_step, use_short_log
+from prefpad.recipes.reporting import Reporter
+from prefpad.report.summary import PAGE
 from prefpad.trainers.arguments import Recipe
 from prefpad.trainers.config import (
     PrefPadDPOConfig,
@@ -78,13 +81,20 @@ class RecipeKind:
 
     def main(self, argv: Sequence[str] | None = None) -> None:
         with exit_on_error():
-            recipe = self.settings(argv)
+            self.train(self.settings(argv))
+
+    def train(self, recipe: Recipe) -> None:
+        notices.given.clear()
+        with waiting("Reading the data and loading the model"):
             train_dataset, eval_dataset = recipe.datasets()
             trainer = self.trainer_class(
                 args=recipe.config, train_dataset=train_dataset, eval_dataset=eval_dataset, **recipe.model_arguments()
             )
-            data = recipe.data
-            train_and_save(trainer, data.dataset_name, self.accuracy_key, sample_prompts=data.sample_prompts)
+        data = recipe.data
+        settings = [recipe.mixture, data, recipe.model]
+        train_and_save(
+            trainer, data.dataset_name, self.accuracy_key, sample_prompts=data.sample_prompts, settings=settings
+        )
 
 
 RECIPES = {
@@ -98,43 +108,51 @@ RECIPES = {
 
 
 def train_and_save(
-    trainer: Any, dataset_name: str | None, accuracy_key: str | None = None, *, sample_prompts: int = 0
+    trainer: Any,
+    dataset_name: str | None,
+    accuracy_key: str | None = None,
+    *,
+    sample_prompts: int = 0,
+    settings: Sequence[Any] = (),
 ) -> None:
+    """`settings` are dataclasses that the report shows beside the trainer's config."""
     require_int("sample_prompts", sample_prompts, 0)
     with ranks.failing_together():  # before the lock is written there
         check_folder(Path(trainer.args.output_dir), models=[trainer.model.config.name_or_path])
     with holding_output(trainer):
-        _run(trainer, dataset_name, accuracy_key, sample_prompts)
+        answers = Answers(trainer, sample_prompts) if sample_prompts else None
+        kept = check_earlier_run(trainer)
+        warn_if_endless(trainer.model, getattr(trainer.processing_class, "tokenizer", trainer.processing_class))
+        use_short_log(trainer)
+        if answers and answers.prompts:
+            trainer.add_callback(answers)
+        reporter = Reporter(trainer, accuracy_key, answers, *settings)
+        trainer.add_callback(reporter)
+        with reporter.reporting():
+            if train_until_stopped(trainer):
+                _finish(trainer, dataset_name, reporter, kept)
+        trainer.accelerator.wait_for_everyone()
     trainer.end()  # a process group that is left open can abort the process as it exits
 
 
-def _run(trainer: Any, dataset_name: str | None, accuracy_key: str | None, sample_prompts: int) -> None:
+def _finish(trainer: Any, dataset_name: str | None, reporter: Reporter, kept: Path) -> None:
     args = trainer.args
-    answers = Answers(trainer, sample_prompts) if sample_prompts else None
-    kept = check_earlier_run(trainer)
-    warn_if_endless(trainer.model, getattr(trainer.processing_class, "tokenizer", trainer.processing_class))
-    use_short_log(trainer)
-    if answers and answers.prompts:
-        trainer.add_callback(answers)
-    if not train_until_stopped(trainer):
-        return
-    with keeping_earlier_run(trainer, kept):
+    with keeping_earlier_run(trainer, kept), waiting("Saving the model"):
         trainer.save_model()
     evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
     if trainer.eval_dataset is not None and (trainer.state.global_step not in evaluated or args.load_best_model_at_end):
-        trainer.evaluate()
-    if args.push_to_hub:
+        with waiting("Evaluating"):
+            trainer.evaluate()
+    reporter.finish()
+    if args.push_to_hub:  # before the report gets its texts, which quote the data
         trainer.push_to_hub(dataset_name=dataset_name)
     if trainer.is_world_process_zero():
-        history = trainer.state.log_history
-        saved = args.output_dir
-        if best := restored_step(args, trainer.state):
-            saved = f"{saved} (the best checkpoint, from step {best})"
-            history = history[: -1 if "eval_loss" in history[-1] else None]  # that evaluation is no later step's
-        print(printable(summary(history, accuracy_key, saved)))
-        if answers and answers.prompts:
-            print(answers.compared())
-    trainer.accelerator.wait_for_everyone()
+        best = restored_step(args, trainer.state)
+        saved = f"{args.output_dir} (the best checkpoint, from step {best})" if best else args.output_dir
+        lines = reporter.figures() | {"saved to": saved, "report": str(Path(args.output_dir, PAGE))}
+        print_summary(lines, reporter.answers.samples if reporter.answers else [])
+        if collapse := reporter.summary.collapse:
+            warn(f"This model has collapsed, whatever its accuracy: {collapse}. Lower --learning_rate.")
 
 
 def train_until_stopped(trainer: Trainer) -> bool:

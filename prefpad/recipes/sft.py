@@ -8,7 +8,10 @@ It takes the flags of `trl sft`. With none, it trains a LoRA on the chosen repli
 loss should fall.
 """
 
-from prefpad.recipes.run import RECIPES
+from prefpad.progress import LIBRARIES, waiting
+
+with waiting(LIBRARIES):
+    from prefpad.recipes.run import RECIPES
 
 main = RECIPES["sft"].main
 

@@ -2,13 +2,12 @@
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import yaml
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 from trl import get_peft_config as lora_config
 from trl import get_quantization_config as bnb_config
@@ -22,8 +21,10 @@ from prefpad.guard import check_folder
 from prefpad.models.loading import load_config
 from prefpad.notices import warn
 from prefpad.trainers import mixture
-from prefpad.trainers.config import PrefPadRewardConfig, reading_of, setting
-from prefpad.trainers.data import data_seed
+from prefpad.trainers.config import PrefPadKTOConfig, PrefPadRewardConfig, check_loss_type, reading_of, setting
+from prefpad.trainers.data import held_out_seed
+from prefpad.trainers.flags import names_given, refusing
+from prefpad.trainers.run_folder import Checkpoint, find_checkpoint
 
 # `--help` shows these flags, which most runs need. `--help_all` lists the several hundred others.
 _HELP_GROUPS = {
@@ -76,6 +77,7 @@ class DataArguments(ScriptArguments):
     dataset_data_dir: str | None = setting(None, "A folder inside the dataset.")
     dataset_revision: str | None = setting(None, "A Hub dataset's branch, tag or commit.")
     sample_prompts: int = setting(0, "End with this many held-out prompts, answered before and after training.")
+    cache_reference: bool = setting(False, "Turn on `precompute_ref_log_probs` if the run allows it, as a sweep does.")
 
 
 @dataclass
@@ -98,8 +100,8 @@ class Recipe:
     ) -> "Recipe":
         """Flags override the YAML file, and that the defaults. `without_model` and `without_data` are fallbacks."""
         argv = list(sys.argv[1:] if argv is None else argv)
-        parser = TrlParser((DataArguments, config_class, ModelConfig, DatasetMixtureConfig))
-        with _refusing():
+        parser = _Parser((DataArguments, config_class, ModelConfig, DatasetMixtureConfig))
+        with refusing():
             parser.set_defaults_with_config(**defaults)
             if {"-h", "--help", "--help_all", "--help-all"} & set(argv):
                 print(_short_help(parser, about or "") if {"-h", "--help"} & set(argv) else parser.format_help())
@@ -112,7 +114,21 @@ class Recipe:
             recipe = cls(*parser.parse_args_and_config(_with_plain_config_flag(argv)))
         if not recipe.model.use_peft:
             _refuse_adapter_settings(argv, recipe.model)
+        if recipe.data.cache_reference and recipe._may_precompute():
+            named = names_given(argv, "precompute_ref_log_probs")
+            recipe.config.precompute_ref_log_probs |= "precompute_ref_log_probs" not in named
         return recipe
+
+    def _resumed(self) -> Checkpoint | None:
+        wanted = self.config.resume_from_checkpoint
+        return find_checkpoint(wanted, Path(self.config.output_dir)) if wanted else None
+
+    def _may_precompute(self) -> bool:
+        config = self.config
+        if not hasattr(config, "precompute_ref_log_probs") or config.sync_ref_model or config.use_liger_kernel:
+            return False
+        has_reference = isinstance(config, PrefPadKTOConfig) or check_loss_type(config) is None
+        return has_reference and not self.data.dataset_streaming and not self.mixture.streaming
 
     def datasets(self) -> tuple[Any, Any]:
         """The training data, and the evaluation data if there is any."""
@@ -122,7 +138,7 @@ class Recipe:
         if self.mixture.datasets:
             if train:
                 raise PrefPadError("Both `dataset_name` and `datasets` name the training data. Leave one out.")
-            seed = data_seed(self.config)
+            seed = held_out_seed(self.config, self._resumed())
             if mixture.has_files(self.mixture):
                 text = getattr(self.config, "dataset_text_field", "text")
                 train, held = mixture.converted(
@@ -204,14 +220,10 @@ class Recipe:
         }
 
 
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except PrefPadError:
-        raise
-    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
-        raise PrefPadError(f"The settings cannot be used: {str(error).rstrip('.')}. See --help.") from error
+class _Parser(TrlParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse would first print the usage of several hundred flags."""
+        raise ValueError(message)
 
 
 def _refuse_adapter_settings(argv: list[str], model: ModelConfig) -> None:
@@ -225,21 +237,6 @@ def _refuse_adapter_settings(argv: list[str], model: ModelConfig) -> None:
             f"{', '.join(settings)} would change nothing, as `use_peft` is off. Add --use_peft to train a new adapter, "
             "or leave that out."
         )
-
-
-def names_given(argv: list[str], *switches: str) -> dict[str, Any]:
-    """The YAML file's settings, and the model, data and `switches` that flags name, read ahead of the full parse."""
-    peek = argparse.ArgumentParser(add_help=False)
-    for name in switches:
-        peek.add_argument(f"--{name}", nargs="?", const="true")
-    for flag in ("--config", "--model_name_or_path", "--dataset_name"):
-        peek.add_argument(*dict.fromkeys([flag, flag.replace("_", "-")]))
-    flags = {name: value for name, value in vars(peek.parse_known_args(argv)[0]).items() if value}
-    if "config" not in flags:
-        return flags
-    with _refusing(), open(flags["config"], encoding="utf-8-sig") as file:
-        stored = yaml.safe_load(file)
-    return {**stored, **flags} if isinstance(stored, dict) else flags
 
 
 def _with_plain_config_flag(argv: list[str]) -> list[str]:

@@ -67,7 +67,7 @@ def mixed(*entries, **options):
 
     from prefpad.trainers.arguments import DataArguments, Recipe
 
-    config = SimpleNamespace(seed=1, data_seed=None, strict=False)
+    config = SimpleNamespace(seed=1, data_seed=None, strict=False, resume_from_checkpoint=None)
     sources = Recipe(DataArguments(), config, None, DatasetMixtureConfig(list(entries), **options)).datasets()
     return [source and read(source) for source in sources]
 

@@ -9,7 +9,7 @@ from prefpad.report.sections import Section
 _STRATEGIES = {"single": "", "ddp": " with DDP", "fsdp": " with FSDP"}
 
 
-def plan_sections(found: Outlook, hardware: Hardware, change: Change | None) -> list[Section]:
+def fit_section(found: Outlook, hardware: Hardware, change: Change | None) -> Section:
     where = _where(found.strategy, hardware.gpus, hardware.gpu_memory)
     notes = [f"It needs at least {_gb(found.needed)} GB on each, of the {_gb(found.usable)} that tensors can use."]
     if found.fits and found.needed > 0.95 * found.usable:
@@ -20,6 +20,10 @@ def plan_sections(found: Outlook, hardware: Hardware, change: Change | None) -> 
         notes.append(f"To make it fit, {', and '.join(how)}.")
     elif not found.fits:
         notes.append("No setting or card that was tried makes it fit. Take a smaller model.")
+    return Section(f"This {found.recipe} run {'fits' if found.fits else 'does not fit'} {where}", notes=notes)
+
+
+def plan_sections(found: Outlook, hardware: Hardware, change: Change | None) -> list[Section]:
     parts = [*found.memory._asdict().items(), ("peak", found.peak)]
     saved = f"{found.recomputed} of {found.layers} layers are recomputed, and {found.offloaded} offloaded to the host"
     passes = [
@@ -41,7 +45,7 @@ def plan_sections(found: Outlook, hardware: Hardware, change: Change | None) -> 
     if others := [name for name in hardware.alike if name != hardware.card]:
         length.append(f"Other cards have as much memory. For the {' or '.join(others)}, give --card.")
     return [
-        Section(f"This {found.recipe} run {'fits' if found.fits else 'does not fit'} {where}", notes=notes),
+        fit_section(found, hardware, change),
         Section("Memory", ["on each GPU", "GB"], [[name, _gb(size)] for name, size in parts], range(1, 2)),
         Section("Passes", notes=passes),
         Section("Length", notes=length),

@@ -1,0 +1,1 @@
+../../../recipes/cpo.yaml

@@ -1,0 +1,1 @@
+../../../recipes/dpo_images.yaml

@@ -1,0 +1,1 @@
+../../../recipes/dpo_qlora_8b.yaml

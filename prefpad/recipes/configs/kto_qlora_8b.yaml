@@ -1,0 +1,1 @@
+../../../recipes/kto_qlora_8b.yaml

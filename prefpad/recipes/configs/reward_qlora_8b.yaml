@@ -1,0 +1,1 @@
+../../../recipes/reward_qlora_8b.yaml

@@ -1,0 +1,1 @@
+../../../recipes/sft_qlora_8b.yaml

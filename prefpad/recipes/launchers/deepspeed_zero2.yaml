@@ -1,0 +1,1 @@
+../../../accelerate_configs/deepspeed_zero2.yaml

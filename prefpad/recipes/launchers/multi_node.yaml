@@ -1,0 +1,1 @@
+../../../accelerate_configs/multi_node.yaml
