@@ -156,6 +156,25 @@ def all_replies(rows: list[Values], layout: DataLayout) -> list[Text]:
     return [text for text in texts if text is not None]
 
 
+def listed_replies(values: Values, layout: DataLayout) -> list[Text | None]:
+    """The items of a list of replies, with None for one that is null."""
+    return [_text(_inner(item)) for item in _items(values, layout)]
+
+
+def own_scores(rows: list[Values], layout: DataLayout) -> list[float | None]:
+    """A number for each reply, of which the higher is the better. Empty if the rows have none that can be read."""
+    try:
+        if layout.form == "pair":
+            replies = [reply for side in _sides(rows[0], layout) for reply in side]
+        else:
+            replies = [_reply(*cells) for cells in _reply_cells(rows, layout)]
+            replies = replies if rows[1:] else _with_lists(replies, rows[0], layout)
+    except MalformedError:  # which matters only if no grader is named
+        return []
+    scores = [reply.standing for reply in replies if layout.form != "side by side" or not is_blank(reply.text)]
+    return scores if any(score is not None for score in scores) else []
+
+
 def _reply_cells(rows: list[Values], layout: DataLayout) -> list[tuple[Cell | None, ...]]:
     """The text, the score and the rank of each reply."""
     if layout.form == "list":
@@ -285,7 +304,7 @@ def _with_lists(replies: list[Reply], values: Values, layout: DataLayout) -> lis
             ]
     if layout.form == "list":
         for index, reason in enumerate(_one_each(Cell(FINISH_REASONS, values.get(FINISH_REASONS)), replies)):
-            if not is_finished(reason.value):
+            if not is_finished(reason.value, values):
                 replies[index] = replies[index]._replace(flaw="unfinished reply")
     return replies
 

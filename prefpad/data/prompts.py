@@ -8,7 +8,16 @@ from dataclasses import replace
 from prefpad.data.boundary import is_answered, is_rendered, is_transcript, split_chat, split_conversations, split_text
 from prefpad.data.layout import DataLayout, Values, lookup
 from prefpad.data.messages import earlier_turns, text_or_messages, turn
-from prefpad.data.records import TRIALS_OF, MalformedError, Message, Origin, Text, TextExample, UnusableError
+from prefpad.data.records import (
+    FINISH_REASONS,
+    TRIALS_OF,
+    MalformedError,
+    Message,
+    Origin,
+    Text,
+    TextExample,
+    UnusableError,
+)
 from prefpad.data.values import Cell, is_blank, leaves, parse, squash
 from prefpad.data.watch import has_content
 
@@ -37,7 +46,9 @@ def row_example(values: Values, layout: DataLayout, replies: Sequence[Text], ori
     is_guess = "prompt" in layout.derived and not layout.name  # of which column holds the prompt
     asked = question.rstrip() if isinstance(question, str) else ""
     # In a chat, an answer may well open with the words of a topic, or of a text that it corrects.
-    if (stays_plain or asked.endswith(_SENTENCE_ENDS)) and _all_repeat(asked, replies, is_guess):
+    is_sampled = FINISH_REASONS in values  # then the model wrote all of it
+    may_repeat = (stays_plain or asked.endswith(_SENTENCE_ENDS)) and not is_sampled
+    if may_repeat and _all_repeat(asked, replies, is_guess):
         cut = [text.removeprefix(str(question) if text.startswith(str(question)) else asked) for text in texts]
         replies = cut if stays_plain else [text.lstrip() for text in cut]
         mends.append("without the copy of the prompt that their replies began with")

@@ -20,6 +20,7 @@ NEEDS_PAIRS = (
 # The columns that `prefpad sample` and `prefpad rank --scores` write.
 OF_REPLIES = REPLIES, FINISH_REASONS, SCORES, REWARD_MODEL = "replies", "finish_reasons", "scores", "reward_model"
 CUT = "length"  # the finish reason of a reply that hit the token limit
+KEEP_CUT = "keep_cut"  # the column by which `rank --keep-cut` tells every later reader to use such replies
 VOTES = ("votes_chosen", "votes_rejected", "votes_tied")
 TRIALS_OF = "trials_of"  # the column that names the task of two converted trials
 _NORMAL_ENDS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call")
@@ -141,6 +142,7 @@ class TextExample:
     rejected_images: tuple[ImageFile, ...] | None = None  # what the rejected reply sees in place of `images`
     mends: tuple[str, ...] = field(default=(), compare=False)  # how reading changed the row, for the log
     comparisons: tuple[Comparison, ...] = ()
+    scores: tuple[float | None, ...] = field(default=(), compare=False)  # the row's own, where all replies are wanted
     task: str | None = None  # set if the replies are an agent's trials, which need not share the user's first words
 
     @property
@@ -157,8 +159,13 @@ class TextExample:
         return [[image.key for image in side] for side in self.shown]
 
 
-def is_finished(reason: object) -> bool:
-    """Whether a reply with this finish reason came to its own end. With none given, it did."""
+def is_finished(reason: object, row: Mapping[str, Any] | None = None) -> bool:
+    """Whether a reply with this finish reason came to its own end. With none given, it did.
+
+    In a `row` that says so, one that hit the token limit counts too.
+    """
+    if reason == CUT and row and str(row.get(KEEP_CUT)).lower() == "true":
+        return True
     return not reason or str(reason).lower() in _NORMAL_ENDS
 
 

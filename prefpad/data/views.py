@@ -7,10 +7,21 @@ from statistics import fmean
 from typing import Any
 
 from prefpad.data.boundary import DIFFERENT_PROMPTS, EMPTY_REPLY, is_answered
-from prefpad.data.contests import MISSING_REPLY, Contest, Match, Reply, all_replies, contest_of, row_label, row_weight
+from prefpad.data.contests import (
+    MISSING_REPLY,
+    Contest,
+    Match,
+    Reply,
+    all_replies,
+    contest_of,
+    listed_replies,
+    own_scores,
+    row_label,
+    row_weight,
+)
 from prefpad.data.layout import QUESTION_ROLES, DataLayout, Values
 from prefpad.data.media import with_images
-from prefpad.data.messages import STRUCTURE_KEYS, text_or_messages, unpack
+from prefpad.data.messages import STRUCTURE_KEYS, text_or_messages, turn, unpack
 from prefpad.data.parts import Schema, tool_schemas
 from prefpad.data.prompts import NO_PROMPT, row_example
 from prefpad.data.records import (
@@ -69,11 +80,30 @@ def outcomes(rows: list[Values], layout: DataLayout, origin: Origin) -> Iterator
 def _unjudged(rows: list[Values], layout: DataLayout, origin: Origin) -> TextExample:
     """The replies are read for a prompt too, as they may hold part of it. But it can do without them."""
     try:
+        if layout.wanted is Wanted.REPLIES:
+            return _with_all_replies(rows, layout, origin)
         return _example(rows[0], layout, all_replies(rows, layout), origin)
     except (UnusableError, MalformedError):
         if layout.wanted is Wanted.REPLIES or not layout.has("history", "input", *QUESTION_ROLES):
             raise
         return _example(rows[0], layout, [], origin)
+
+
+def _with_all_replies(rows: list[Values], layout: DataLayout, origin: Origin) -> TextExample:
+    """In a list, a null or broken reply is an empty one. So the others are kept, beside their scores."""
+    if layout.form == "list":
+        listed = listed_replies(rows[0], layout)
+        texts = [text if text is not None and _is_unicode(_all_text([text])) else None for text in listed]
+        if not (present := [text for text in texts if text is not None]):
+            raise UnusableError(MISSING_REPLY)
+        example = _example(rows[0], layout, present, origin)
+        read = iter(example.replies)
+        empty: Text = "" if isinstance(example.prompt, str) else [turn("assistant", "")]
+        example = replace(example, replies=tuple(empty if text is None else next(read) for text in texts))
+    else:
+        example = _example(rows[0], layout, all_replies(rows, layout), origin)
+    scores = own_scores(rows, layout)
+    return replace(example, scores=tuple(scores)) if len(scores) == len(example.replies) else example
 
 
 def _pair(contest: Contest, match: Match, rows: list[Values], layout: DataLayout, origin: Origin) -> Outcome:
