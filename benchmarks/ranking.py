@@ -36,7 +36,8 @@ from prefpad.encode.settings import EncodeSettings
 from prefpad.engine.heads import RewardHead
 from prefpad.engine.memory.plan import Limits
 from prefpad.errors import exit_on_error
-from prefpad.loop.ranking import score_replies
+from prefpad.loop.ranking import rank_replies
+from prefpad.loop.reward_model import RewardModel
 from prefpad.models.runs import Placement
 from prefpad.training.saved import SavedModelScorer
 
@@ -64,8 +65,9 @@ def plain(model: Any, tokenizer: Any, size: int, path: Path) -> list[float]:
 
 
 def packed(judge: SavedModelScorer, encoder: Encoder, path: Path) -> list[float]:
-    examples = read_candidates(open_source(path), counts := RowCounts(), replies=True)
-    return [each.score for ranked in score_replies(examples, judge, encoder, counts, 64) for each in ranked.candidates]
+    examples = read_candidates(open_source(path), RowCounts(), replies=True)
+    found = rank_replies(examples, RewardModel(judge, encoder, judge.name), 64, keep_cut=False)
+    return [reply.score or 0 for ranked in found for reply in ranked.replies]
 
 
 def speed(args: argparse.Namespace, folder: Path, tokenizer: Any) -> None:

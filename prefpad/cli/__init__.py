@@ -13,6 +13,7 @@ from prefpad.cli.merge import merge
 from prefpad.cli.plan import RECIPE_CONTEXT, plan
 from prefpad.cli.prepare import prepare
 from prefpad.cli.rank import rank
+from prefpad.cli.rounds import rounds
 from prefpad.cli.sample import sample
 from prefpad.cli.score import score
 from prefpad.cli.train import train
@@ -36,6 +37,7 @@ app.command()(score)
 app.command()(sample)
 app.command()(rank)
 app.command()(compare)
+app.command()(rounds)
 app.command()(merge)
 app.command(context_settings=ENV_CONTEXT)(env)
 

@@ -8,22 +8,23 @@ from transformers import GenerationConfig
 
 from prefpad.collate.images import BatchImages
 from prefpad.collate.pad import pad_examples
-from prefpad.data.counts import RowCounts
-from prefpad.data.records import CUT, TextExample
+from prefpad.data.counts import Notices, RowCounts
+from prefpad.data.records import CUT, Text, TextExample
 from prefpad.encode.chat.template import TemplateRefusedError
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.settings import position_limit, vocabulary_size
 from prefpad.encode.tokens import TokenExample, check_ids
 from prefpad.engine.memory.free import is_out_of_memory
 from prefpad.errors import PrefPadError
-from prefpad.loop.records import Drawn, Sampling
+from prefpad.loop.records import Drawn, Sampling, as_written
+from prefpad.loop.replies import ReplyReader
 from prefpad.models.runs import LoadedRun
 from prefpad.models.tokenizers import end_tokens
 from prefpad.models.weights import base_model
 from prefpad.notices import say
 
 _BATCHES_SORTED = 32
-_CONTEXT = 8  # the prompt's last tokens, which decide whether a reply opens with a space
+_INEXACT = "replies that training will not encode token for token as the model wrote them"
 _OWN_SETTINGS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "suppress_tokens")
 _SHAPING = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
 
@@ -38,6 +39,7 @@ class LocalSampler:
         self.sampling = sampling
         self.prompts_a_batch = max(batch_size // sampling.n, 1)
         self.ends = end_tokens(run.model, run.tokenizer)
+        self.reader = ReplyReader(encoder, self.ends)
         base = base_model(run.model)
         own = base.generation_config
         shaping = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
@@ -62,7 +64,7 @@ class LocalSampler:
         while window := sorted(islice(prompts, size * _BATCHES_SORTED), key=lambda found: -len(found[2].prompt)):
             for batch in (window[start : start + size] for start in range(0, len(window), size)):
                 if any(number not in done for number, *_ in batch):
-                    yield from (drawn for drawn in self._generate(batch) if drawn.number not in done)
+                    yield from (drawn for drawn in self._generate(batch, counts.remarks) if drawn.number not in done)
 
     def _encoded(self, examples: Iterable[TextExample], counts: RowCounts) -> Iterator[Prompt]:
         limit = position_limit(self.run.model.config)
@@ -81,7 +83,7 @@ class LocalSampler:
             else:
                 yield number, example, tokens
 
-    def _generate(self, batch: list[Prompt]) -> Iterator[Drawn]:
+    def _generate(self, batch: list[Prompt], remarks: Notices) -> Iterator[Drawn]:
         rows = [tokens for *_, tokens in batch for _ in range(self.sampling.n)]
         seq2seq = self.encoder.settings.seq2seq
         padded = pad_examples(rows, self.run.pad_id, left=not seq2seq)
@@ -105,17 +107,19 @@ class LocalSampler:
             ) from None
         written = iter(output[:, 1 if seq2seq else width :].tolist())
         for number, example, tokens in batch:
-            continues = not seq2seq and (isinstance(example.prompt, str) and not self.encoder.settings.as_chat)
-            context = tokens.prompt[-_CONTEXT:].tolist() if continues and not example.images else []
-            replies, reasons = zip(
-                *(self._reply(context, new) for new in islice(written, self.sampling.n)), strict=True
-            )
-            yield Drawn(number, list(replies), list(reasons))
+            found = [self._reply(example, tokens, new, remarks) for new in islice(written, self.sampling.n)]
+            yield Drawn(number, [reply for reply, _ in found], [reason for _, reason in found])
 
-    def _reply(self, context: list[int], new: list[int]) -> tuple[str, str]:
+    def _reply(self, example: TextExample, tokens: TokenExample, new: list[int], remarks: Notices) -> tuple[Text, str]:
+        """With its finish reason. Special tokens are kept, as training must see them."""
         end = next((at for at, token in enumerate(new) if token in self.ends), None)
-        before, whole = (
-            self.run.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (context, context + new[:end])
-        )
-        return whole[len(before) :], CUT if end is None else "stop"
+        reason = CUT if end is None else "stop"
+        prompt = tokens.prompt.tolist()
+        if self.encoder.settings.seq2seq:
+            return self.reader.decode([], new[:end]), reason
+        if isinstance(example.prompt, str):
+            return self.reader.decode(prompt, new[:end]), reason
+        message, is_exact = self.reader.read(example, prompt, new[:end])
+        if not is_exact and end:
+            remarks.add(_INEXACT, example.origin)
+        return as_written([message]), reason

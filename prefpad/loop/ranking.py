@@ -1,92 +1,94 @@
-"""From a prompt's replies to their rewards, and from those to pairs. Memory holds one batch of prompts."""
+"""From a prompt's replies to their scores, and from those to what is trained on. Memory holds one batch of prompts."""
 
-from array import array
+import json
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import combinations, islice
+from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from transformers import PretrainedConfig
-
-from prefpad.core.groups import groups_of
-from prefpad.data.counts import Notices, RowCounts
-from prefpad.data.layout import NUMBERS, assign
-from prefpad.data.records import CUT, FINISH_REASONS, REPLIES, SCORES, MalformedError, Text, TextExample
-from prefpad.data.values import Cell, is_blank, quoted, structure
-from prefpad.encode.encoder import EncodedExample, Encoder
-from prefpad.engine.heads import RewardHead
+from prefpad.data.counts import Notices, counted
+from prefpad.data.records import (
+    CUT,
+    FINISH_REASONS,
+    KEEP_CUT,
+    REPLIES,
+    REWARD_MODEL,
+    SCORES,
+    MalformedError,
+    Text,
+    TextExample,
+    is_finished,
+)
+from prefpad.data.storage import Record
+from prefpad.data.values import Cell, is_blank, structure
+from prefpad.encode.chat.forms import spelled
 from prefpad.errors import PrefPadError
-from prefpad.loop.records import as_written
-from prefpad.models.loading import is_classifier
-from prefpad.notices import say
-from prefpad.training.saved import SavedModelScorer
+from prefpad.loop.graders import Grade, Grader, OwnScores
+from prefpad.loop.records import as_written, candidates_record
+from prefpad.notices import say, warn
+
+EMPTY = "empty reply"
+IDENTICAL = "identical reply"
+_BIASED = 0.6
+_Z = 1.959964
 
 
 class ScoredReply(NamedTuple):
-    """`flaw` says why the reply should be in no pair. `cut` ones may be allowed."""
+    """`flaw` says why the reply is not trained on. A reply with no flaw has a score."""
 
     text: Text
-    score: float
-    tokens: int
-    flaw: str | None = None
-    cut: bool = False
+    score: float | None
+    length: int
+    flaw: str | None
 
 
 class Ranked(NamedTuple):
     example: TextExample
-    candidates: list[ScoredReply]
+    replies: list[ScoredReply]
+
+    def record(self, others: Record, folder: Path | None, grader: Grader, *, keep_cut: bool) -> Record:
+        """A row of `rank --scores`."""
+        own: Record = {REPLIES: [as_written(reply.text) for reply in self.replies]}
+        if any(reasons := _finish_reasons(self.example)):
+            own[FINISH_REASONS] = reasons
+        own |= {SCORES: [reply.score for reply in self.replies], REWARD_MODEL: grader.described}
+        if keep_cut or is_finished(CUT, self.example.row):
+            own[KEEP_CUT] = True
+        return candidates_record(self.example, others, folder, **own)
 
 
-def reward_head(name: str, config: PretrainedConfig, label: str | None) -> RewardHead:
-    """Where the labels exclude each other, a logit means something only beside the others, so we take the log-odds."""
-    names = [str(config.id2label[index]) for index in range(config.num_labels)] if is_classifier(config) else []
-    if len(names) < 2:
-        if label is not None:
-            raise PrefPadError(f"{name} gives one score, so there is no label to choose. Leave --label out.")
-        return RewardHead()
-    for spellings in (names, [*map(str.casefold, names)], [*map(str, range(len(names)))]):
-        if label in spellings:
-            exclusive = config.problem_type in (None, "single_label_classification")
-            return RewardHead(spellings.index(label), exclusive)
-    wrong = "" if label is None else f", and {label!r} is none of them"
-    raise PrefPadError(f"{name} has the labels {quoted(names)}{wrong}. Name the one to reward with --label.")
-
-
-def score_replies(
-    examples: Iterable[TextExample], judge: SavedModelScorer, encoder: Encoder, counts: RowCounts, batch_size: int
-) -> Iterator[Ranked]:
-    """The `judge` has been prepared."""
-    encoded = encoder.encode(examples, counts, keep_equal=True)
-    while batch := list(islice(encoded, batch_size)):
-        groups = groups_of([item.fitted for item in batch], None, judge.images)
-        scores = iter(judge.score(groups).tolist())
-        for item, group in zip(batch, groups, strict=True):
-            assert item.example is not None
-            yield Ranked(item.example, list(_candidates(item, list(islice(scores, group.replies)))))
-
-
-def _candidates(item: EncodedExample, scores: list[float]) -> Iterator[ScoredReply]:
-    example = item.example
-    first = dict[bytes, int]()
-    assert example is not None
-    if not np.isfinite(scores).all():
-        raise PrefPadError(f"{example.origin}: a score is not finite. Use --dtype bfloat16 or float32.")
-    for at, reason in enumerate(_finish_reasons(example)):
-        text = example.replies[at]
-        whole = item.whole.replies[at]
-        original = first.setdefault(item.fitted.replies[at].tobytes(), at)
-        found = ScoredReply(text, scores[original], len(whole))  # equal replies get equal scores, whatever their batch
-        if original < at or is_blank(as_written(text)):
-            yield found._replace(flaw="identical reply" if original < at else "empty reply")
-        elif reason == CUT or len(item.fitted.replies[at]) < len(whole):
-            yield found._replace(
-                flaw=f"reply cut by {'the token limit' if reason == CUT else '--max-length'}", cut=True
-            )
+def flaws(example: TextExample, *, keep_cut: bool) -> list[str | None]:
+    """For each reply, why it is left out, whatever the grader."""
+    seen = set()
+    found: list[str | None] = []
+    for reply, reason in zip(example.replies, _finish_reasons(example), strict=True):
+        words = as_written(reply)
+        key = words if isinstance(words, str) else json.dumps(words, sort_keys=True, default=str)
+        if not (is_finished(reason, example.row) or (keep_cut and reason == CUT)):
+            found.append("reply cut by the token limit" if reason == CUT else f'unfinished reply ("{reason!s:.30}")')
+        elif is_blank(words):
+            found.append(EMPTY)
         else:
-            yield found
+            found.append(IDENTICAL if key in seen else None)
+            seen.add(key)
+    return found
+
+
+def comparable(example: TextExample, left_out: Notices, *, keep_cut: bool) -> TextExample | None:
+    """With only its finished replies that have scores. An empty or repeated one says something of its model too."""
+    scores = OwnScores.of(example)
+    kept = []
+    for at, flaw in enumerate(flaws(example, keep_cut=keep_cut)):
+        if flaw not in (None, EMPTY, IDENTICAL) or scores[at] is None:
+            left_out.add(flaw if flaw and scores[at] is not None else "reply without a score", example.origin)
+        else:
+            kept.append(at)
+    replies = tuple(example.replies[at] for at in kept)
+    return replace(example, replies=replies, scores=tuple(scores[at] for at in kept)) if kept else None
 
 
 def _finish_reasons(example: TextExample) -> list[object]:
@@ -101,69 +103,151 @@ def _finish_reasons(example: TextExample) -> list[object]:
     )
 
 
-@lru_cache(maxsize=64)
-def _about_replies(names: tuple[str, ...], labelled: bool) -> list[str]:
-    roles = assign(list(names), {}).roles
-    kept = ("response",) if labelled else ("response", "winner", "ranks")
-    judging = ("chosen", "rejected", "response", "score", "rank", "winner", *NUMBERS)
-    stale = [name for role in roles if role.startswith(judging) and role not in kept for name in roles[role]]
-    return [name for name in names if name in stale or (labelled and name == "completion")]
+def rank_replies(
+    examples: Iterable[TextExample], grader: Grader, batch_size: int, *, keep_cut: bool
+) -> Iterator[Ranked]:
+    examples = iter(examples)
+    while batch := list(islice(examples, batch_size)):
+        for example, grades in zip(batch, grader.grade(batch), strict=True):
+            parts = zip(example.replies, grades, flaws(example, keep_cut=keep_cut), strict=True)
+            yield Ranked(example, [_scored(reply, grade, flaw, keep_cut) for reply, grade, flaw in parts])
+
+
+def _scored(reply: Text, grade: Grade, flaw: str | None, keep_cut: bool) -> ScoredReply:
+    if grade.score is None or (flaw is None and not keep_cut):
+        flaw = grade.remark
+    return ScoredReply(reply, grade.score, grade.tokens or len(spelled(reply)), flaw)
+
+
+@dataclass
+class PassRates:
+    """For rewards of 0 and 1. Only an answer that was finished solves its prompt."""
+
+    outcomes: Counter[tuple[int, int]] = field(default_factory=Counter)  # prompts, by their right and graded replies
+    is_binary: bool = True
+    unfinished: int = 0  # replies that were graded right
+    ungraded: Notices = field(default_factory=Notices)
+
+    def add(self, ranked: Ranked) -> None:
+        graded = [reply for reply in ranked.replies if reply.score is not None]
+        for reply in ranked.replies:
+            if reply.score is None:
+                self.ungraded.add(str(reply.flaw), ranked.example.origin)
+        self.is_binary = self.is_binary and all(reply.score in (0, 1) for reply in graded)
+        if graded:
+            right = [reply for reply in graded if reply.score == 1]
+            solving = sum(reply.flaw in (None, IDENTICAL) for reply in right)
+            self.unfinished += len(right) - solving
+            self.outcomes[solving, len(graded)] += 1
+
+    def describe(self) -> str:
+        if not self.is_binary or not self.outcomes:
+            return ""
+        prompts = self.outcomes.total()
+        first = sum(count * right / graded for (right, graded), count in self.outcomes.items()) / prompts
+        by_all = sum(count for (right, graded), count in self.outcomes.items() if right == graded)
+        by_none = sum(count for (right, _), count in self.outcomes.items() if not right)
+        sizes = {graded for _, graded in self.outcomes}
+        k = f"{max(sizes)}" if len(sizes) == 1 else f"K, with K from {min(sizes)} to {max(sizes)},"
+        text = f"pass@1 is {first:.1%}" + ("" if sizes == {1} else f" and pass@{k} is {1 - by_none / prompts:.1%}")
+        text += f". Of {counted(prompts, 'prompt')}, all replies solve {by_all:,}, and none solves {by_none:,}."
+        return text + (f" {self.unfinished:,} unfinished or empty replies count as wrong." if self.unfinished else "")
 
 
 @dataclass
 class Pairing:
-    """Chooses each prompt's pairs, and counts what it leaves out and how often the longer reply wins."""
+    """Chooses what each prompt gives to training, and counts what it leaves out and how often the longer reply wins.
+
+    Pairs are written as they are or as `labelled` replies, unless only the `best` reply is.
+    """
 
     all_pairs: bool = False
+    most: int | None = None  # of a prompt's pairs; it implies `all_pairs`
     min_margin: float = 0.0
+    min_score: float | None = None
     labelled: bool = False
-    keep_cut: bool = False
-    pairs: int = 0
+    best: bool = False
+    written: int = 0
     left_out: Notices = field(default_factory=Notices)
-    longer_won: "array[int]" = field(default_factory=lambda: array("I"))  # for each prompt, of its `unequal` pairs
-    unequal: "array[int]" = field(default_factory=lambda: array("I"))
+    lengths: Counter[tuple[int, int]] = field(default_factory=Counter)  # prompts, by pairs won by the longer, of all
 
-    def examples(self, ranked: Ranked) -> Iterator[TextExample]:
-        pairs = list(self._pairs(ranked))
-        self.pairs += len(pairs)
-        if longer := [better.tokens > worse.tokens for better, worse in pairs if better.tokens != worse.tokens]:
-            self.longer_won.append(sum(longer))
-            self.unequal.append(len(longer))
-        for better, worse in pairs:
-            if self.labelled:
-                yield replace(ranked.example, replies=(better.text,), label=True)
-                yield replace(ranked.example, replies=(worse.text,), label=False)
-            else:
-                scores = {"score_chosen": better.score, "score_rejected": worse.score}
-                yield replace(ranked.example, replies=(better.text, worse.text), numbers=scores)
+    @property
+    def noun(self) -> str:
+        return "best replies" if self.best else "labelled replies" if self.labelled else "pairs"
 
-    def other_columns(self, example: TextExample, notices: Notices) -> dict[str, object]:
-        """The columns of its row, less those that a reader would take for the new replies or for their scores."""
-        stale = _about_replies(tuple(example.row), self.labelled)
-        if named := [name for name in stale if name not in (REPLIES, SCORES)]:
-            notices.once("stale", f"The pairs leave out {quoted(named)}, which would be read as part of them.", say)
-        return {name: value for name, value in example.row.items() if name not in (*stale, FINISH_REASONS)}
-
-    def _pairs(self, ranked: Ranked) -> Iterator[tuple[ScoredReply, ScoredReply]]:
+    def examples(self, ranked: Ranked) -> list[TextExample]:
+        example = ranked.example
         usable = []
-        origin = ranked.example.origin
-        for found in sorted(ranked.candidates, key=lambda found: -found.score):
-            if found.flaw and not (found.cut and self.keep_cut):
-                self.left_out.add(found.flaw, origin)
+        for reply in ranked.replies:
+            if reply.flaw:
+                self.left_out.add(reply.flaw, example.origin)
             else:
-                usable.append(found)
+                usable.append(reply)
+        usable.sort(key=lambda reply: -_score(reply))
+        found = [replace(example, replies=(reply.text,)) for reply in self._best(usable, ranked)] if self.best else []
+        for better, worse in [] if self.best else self._pairs(usable, example):
+            if self.labelled:
+                found.append(replace(example, replies=(better.text,), label=True))
+                found.append(replace(example, replies=(worse.text,), label=False))
+            else:
+                scores = {"score_chosen": _score(better), "score_rejected": _score(worse)}
+                found.append(replace(example, replies=(better.text, worse.text), numbers=scores))
+        self.written += len(found)
+        return found
+
+    def tell_length_bias(self) -> None:
+        """A prompt's pairs may stand or fall together, so chance is judged by the number of prompts."""
+        if not (prompts := self.lengths.total()):
+            return
+        pairs = sum(count * unequal for (_, unequal), count in self.lengths.items())
+        share = sum(count * won for (won, _), count in self.lengths.items()) / pairs
+        by_prompt = sum(count * won / unequal for (won, unequal), count in self.lengths.items()) / prompts
+        say(f"The longer reply won {share:.0%} of the {pairs:,} pairs whose replies differ in length.")
+        if max(share, 1 - share) >= _BIASED and abs(by_prompt - 0.5) > _Z * 0.5 / math.sqrt(prompts):
+            longer = "longer" if share > 0.5 else "shorter"
+            warn(f"That suggests a length bias in the grader. Training on these pairs will make replies {longer}.")
+
+    def _best(self, usable: list[ScoredReply], ranked: Ranked) -> list[ScoredReply]:
+        """Where rewards are 0 or 1, a reply with 0 is wrong, even if no other is right."""
+        if not usable:
+            reason = "prompt with no reply left"
+        elif self.min_score is not None and _score(usable[0]) < self.min_score:
+            reason = f"prompt whose best score is below {self.min_score:g}"
+        elif self.min_score is None and not usable[0].score and all(r.score in (0, 1, None) for r in ranked.replies):
+            reason = "prompt that no reply solves"
+        else:
+            return usable[:1]
+        self.left_out.add(reason, ranked.example.origin)
+        return []
+
+    def _pairs(self, usable: list[ScoredReply], example: TextExample) -> list[tuple[ScoredReply, ScoredReply]]:
         if len(usable) < 2:
-            self.left_out.add("prompt with fewer than two replies left", origin)
-        # From both ends inward, which gives each reply at most one label.
-        pairs: Iterable[tuple[ScoredReply, ScoredReply]] = zip(usable[: len(usable) // 2], usable[::-1], strict=False)
-        if not self.all_pairs:
-            pairs = islice(pairs, 1)
+            self.left_out.add("prompt with fewer than two replies left", example.origin)
+        # From both ends inward, which uses each reply once, and gives it at most one label. Any others come after.
+        last = len(usable) - 1
+        places = [(at, last - at) for at in range(len(usable) // 2)]
+        if not (self.all_pairs or self.most):
+            places = places[:1]
         elif not self.labelled:
-            pairs = combinations(usable, 2)
-        for better, worse in pairs:
+            others = (pair for pair in combinations(range(len(usable)), 2) if sum(pair) != last)
+            places += sorted(others, key=lambda pair: _score(usable[pair[1]]) - _score(usable[pair[0]]))
+        pairs: list[tuple[ScoredReply, ScoredReply]] = []
+        for better, worse in ((usable[first], usable[second]) for first, second in places):
             if better.score == worse.score:
-                self.left_out.add("tie", origin)
-            elif better.score - worse.score < self.min_margin:
-                self.left_out.add(f"pair with a margin below {self.min_margin:g}", origin)
+                self.left_out.add("tie", example.origin)
+            elif _score(better) - _score(worse) < self.min_margin:
+                self.left_out.add(f"pair with a margin below {self.min_margin:g}", example.origin)
+            elif self.min_score is not None and _score(better) < self.min_score:
+                self.left_out.add(f"pair whose better score is below {self.min_score:g}", example.origin)
+            elif len(pairs) == self.most:
+                self.left_out.add(f"pair beyond --max-pairs {self.most}", example.origin)
             else:
-                yield better, worse
+                pairs.append((better, worse))
+        if longer := [better.length > worse.length for better, worse in pairs if better.length != worse.length]:
+            self.lengths[sum(longer), len(longer)] += 1
+        return pairs
+
+
+def _score(reply: ScoredReply) -> float:
+    assert reply.score is not None
+    return reply.score

@@ -4,22 +4,22 @@ import json
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from prefpad.data import Source
-from prefpad.data.counts import RowCounts, counted
+from prefpad.data.counts import Notices, RowCounts, counted
 from prefpad.data.layout import lookup
-from prefpad.data.records import REPLIES, REWARD_MODEL, SCORES, MalformedError, Origin, TextExample
-from prefpad.data.repeats import Identity
+from prefpad.data.records import REPLIES, REWARD_MODEL, Origin, TextExample
 from prefpad.data.score_records import read_score_records
 from prefpad.data.source import read_candidates
-from prefpad.data.values import Cell, number, structure
 from prefpad.encode.chat.forms import spelled
 from prefpad.errors import PrefPadError
+from prefpad.loop.ranking import comparable
+from prefpad.loop.records import prompt_key
 from prefpad.report import estimates
 from prefpad.report.estimates import NO_SUBSET, Estimate, largest_subsets, subset_name
 
@@ -47,23 +47,32 @@ class ScoreFile:
     entries: dict[Key, ScoredRow] = field(default_factory=dict)
     judges: set[str] = field(default_factory=set)  # the reward models, or for pairs what the margins are made of
     data: set[str] = field(default_factory=set)  # where `prefpad score` read the pairs
+    keep_cut: bool = False
+    left_out: Notices = field(default_factory=Notices)
 
     @classmethod
-    def read(cls, source: Source, by: str) -> "ScoreFile":
+    def read(cls, source: Source, by: str, *, keep_cut: bool = False) -> "ScoreFile":
         first = next(source.rows(any), None)
         if first is None:
             raise RowCounts().empty_error(source.name)
-        file = cls(source, samples=REPLIES in first.values)
+        file = cls(source, samples=REPLIES in first.values, keep_cut=keep_cut)
         if file.samples:
             file._read_samples(by)
+            if not file.entries:
+                raise PrefPadError(
+                    f"{source.name} has no reply to compare. Left out: {file.left_out.describe()}. For replies that "
+                    "were cut, add --keep-cut."
+                )
         else:
             file._read_pairs(by)
         return file
 
     def prompts(self) -> Iterator[tuple[int, TextExample]]:
-        """Each row of a file of samples, with the hash of its prompt."""
+        """Each row of a file of samples, with the hash of its prompt, less its unfinished and ungraded replies."""
+        self.left_out = Notices()
         for example in read_candidates(self.source, RowCounts(strict=True), replies=True):
-            yield Identity.of_text(replace(example, replies=("", ""))).prompt, example
+            if found := comparable(example, self.left_out, keep_cut=self.keep_cut):
+                yield prompt_key(example), found
 
     def _read_samples(self, by: str) -> None:
         """Rows that have the same prompt are pooled."""
@@ -199,6 +208,8 @@ class ScoreComparison:
         for name, file, other in (("A", self.a, self.b), ("B", self.b, self.a)):
             if alone := [entry for key, entry in file.entries.items() if key not in other.entries]:
                 yield f"Left out: {counted(len(alone), self.noun)} that only {name} has, first at {alone[0].origin}."
+            if file.left_out.counts:
+                yield f"Left out of {name}: {file.left_out.describe()}."
         if any(not (x.prompt or y.prompt) for x, y in self.rows):
             yield "The files do not say which pairs share a prompt, so an interval may be too narrow. Score one again."
 
@@ -224,14 +235,7 @@ class ScoreComparison:
 
 
 def scores_of(example: TextExample) -> list[float]:
-    try:
-        found = [number(Cell(SCORES, value)) for value in structure(Cell(SCORES, example.row.get(SCORES)), list) or []]
-    except MalformedError as error:
-        raise PrefPadError(f"{example.origin}: {error}") from None
-    scores = [score for score in found if score is not None]
-    if not len(scores) == len(found) == len(example.replies):
-        raise PrefPadError(f"{example.origin} has no score for each reply. Score it with `prefpad rank --scores FILE`.")
-    return scores
+    return [score for score in example.scores if score is not None]
 
 
 def _logps(values: dict[str, object]) -> tuple[float, ...]:

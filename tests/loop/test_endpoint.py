@@ -1,69 +1,21 @@
 """`prefpad sample --endpoint`, against `transformers serve` and against a server of our own that misbehaves."""
 
-import json
 import os
+import re
 import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.encode.samples import TOOLS, turns, write_rows
+from tests.encode.samples import CALL, TOOLS, turns, write_rows
+from tests.loop.fakes import KEY, answer, says
 from tests.loop.rows import read
 from tests.tiny import tiny_model
 from tests.tiny_vision import picture
 
-KEY = "sk-not-a-real-key"
-
-
-def answer(body, most=99, **message):
-    question = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
-    texts = [f"{question} {body['seed']} {at}" for at in range(min(body["n"], most))]
-    forms = [{"message": {"content": text, **message}} if "messages" in body else {"text": text} for text in texts]
-    return 200, {"choices": [form | {"finish_reason": "length" if at else "stop"} for at, form in enumerate(forms)]}
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
-        self.server.headers = str(self.headers)
-        status, found = self.server.script.pop(0) if self.server.script else self.server.respond(body)
-        with suppress(ConnectionError):
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After-Ms", "1")
-            self.end_headers()
-            self.wfile.write(b"" if found is None else json.dumps(found).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture(autouse=True)
-def direct(monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("PREFPAD_API_KEY", KEY)
-    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-
-
-@pytest.fixture
-def fake(tmp_path):
-    """It gives the answers in `script` first, and then those of `respond`."""
-    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": turns(f"q{at}")} for at in range(6)])
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.script, server.respond = [], [], answer
-        server.command = ["sample", data, "--model", "m", "-n", 3, "-o", tmp_path / "out.jsonl"]
-        server.command += ["--endpoint", f"http://127.0.0.1:{server.server_port}"]
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
-
 
 def assert_whole(path, prompts=range(6)):
     rows = read(path)
-    assert [row["prompt"] for row in rows] == [turns(f"q{at}") for at in prompts]
+    assert [row["prompt"][-1:] for row in rows] == [turns(f"q{at}") for at in prompts]
     for at, row in zip(prompts, rows, strict=True):
         assert len(set(row["replies"])) == 3 and all(text.startswith(f"q{at} ") for text in row["replies"])
 
@@ -104,8 +56,63 @@ def test_text_tools_and_images_take_the_forms_of_the_api(said, fake, tmp_path):
     text, tools, image = fake.requests
     assert (text["path"], text["prompt"], tools["tools"]) == ("/v1/completions", "Once ", TOOLS)
     assert image["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
-    reply = read(tmp_path / "out.jsonl")[1]["replies"][0]
-    assert reply.startswith("<think>") and '{"name": "weather", "arguments": {"city": "Oslo"}}' in reply
+    (reply,) = read(tmp_path / "out.jsonl")[1]["replies"][0]
+    assert (reply["reasoning_content"], reply["tool_calls"]) == ("hm", CALL["tool_calls"])
+
+
+def test_arguments_as_an_object_and_content_in_parts_are_read(said, fake, tmp_path):
+    call = {"id": "c1", "index": 0, "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, {"type": "text", "text": "No."}]
+    fake.script += [says(None, "tool_calls", tool_calls=[call]), says(parts)]
+    said(*fake.command, "-n", 1, "--concurrency", 1)
+    thinking = {"role": "assistant", "content": "No.", "reasoning_content": "Hm."}
+    assert [row["replies"] for row in read(tmp_path / "out.jsonl")[:2]] == [[[CALL]], [[thinking]]]
+
+
+def test_a_server_may_want_max_completion_tokens_and_no_seed(said, fake, tmp_path):
+    def respond(body):
+        if "max_tokens" in body:
+            return 400, {"message": "'max_tokens' is not supported. Use 'max_completion_tokens' instead."}
+        return (
+            (422, {"detail": "Extra inputs are not permitted: seed"}) if "seed" in body else answer(body | {"seed": 0})
+        )
+
+    fake.respond = respond
+    said(*fake.command, "--max-new-tokens", 7)
+    assert_whole(tmp_path / "out.jsonl")
+    assert fake.requests[-1]["max_completion_tokens"] == 7
+
+
+@pytest.mark.parametrize("everything", [True, False])
+def test_refusals_stop_the_run_early_only_if_all_is_refused(said, refused, fake, tmp_path, everything):
+    rows = [{"prompt": turns(f"q{at}"), "tools": TOOLS} for at in range(400 if everything else 12)]
+    write_rows(tmp_path / "prompts.jsonl", rows)
+    if everything:
+        fake.respond = lambda body: (400, {"message": "no tools here"}) if "tools" in body else answer(body)
+        assert "refuses every request: no tools here" in refused(*fake.command, "--concurrency", 2)
+        assert len(fake.requests) < 30
+    else:
+        fake.script += [(400, {"message": "too long"})] * 8
+        assert "8 prompt that was refused" in said(*fake.command, "-n", 1, "--concurrency", 1)
+
+
+@pytest.mark.parametrize("fault", [(500, {"message": "it broke"}), (200, None)], ids=str)
+def test_a_hopeless_prompt_is_skipped_and_counted(said, fake, tmp_path, fault):
+    fake.respond = lambda body: fault if body["messages"][-1]["content"] == "q4" else answer(body)
+    assert re.search(r"Skipped: 1 prompt that .*line 5", said(*fake.command, "--retries", 1))
+    assert_whole(tmp_path / "out.jsonl", [0, 1, 2, 3, 5])
+
+
+def test_a_prompt_whose_image_was_replaced_is_asked_again(said, refused, fake, tmp_path):
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": turns("see"), "image": f"{at}.png"} for at in range(3)])
+    for at in range(3):
+        picture(at).save(tmp_path / f"{at}.png")
+    fake.script += [says("first"), says("second"), (401, {})]
+    refused(*fake.command, "-n", 1, "--concurrency", 1)
+    picture(3).save(tmp_path / "0.png")
+    fake.respond = lambda body: says("new")
+    said(*fake.command, "-n", 1)
+    assert [row["replies"] for row in read(tmp_path / "out.jsonl")] == [["new"], ["second"], ["new"]]
 
 
 @pytest.mark.parametrize(
@@ -134,12 +141,12 @@ def test_a_server_that_ignores_or_refuses_n_is_asked_for_each_reply(said, fake, 
         ((500, {"message": "it broke"}), "answered 500: it broke"),
         ((429, {}), "Lower --concurrency"),
         ((401, {"message": f"{KEY} is wrong"}), "[key] is wrong. Set PREFPAD_API_KEY"),
-        ((200, None), "answered 2 times with no reply"),
+        ((200, None), "answers with no reply"),
     ],
     ids=str,
 )
 def test_a_lasting_fault_stops_the_run_and_it_goes_on_later(said, refused, notices, fake, tmp_path, fault, words):
-    fake.respond = lambda body: fault if body["messages"][-1]["content"] == "q4" else answer(body)
+    fake.respond = lambda body: fault if len(fake.requests) > 4 else answer(body)
     error = refused(*fake.command, "--concurrency", 1, "--retries", 1)
     assert words in error and "line 5" in error
     assert KEY not in error + notices() + (tmp_path / "out.jsonl.partial").read_text()

@@ -48,6 +48,17 @@ def test_scores_are_those_alone_and_the_best_meets_the_worst(said, command, save
     ]
 
 
+def test_an_overlong_or_null_reply_changes_no_other_score(said, command, tmp_path):
+    row = {"prompt": " cat" * 25, "replies": [" yes", " no"]}
+    said(
+        *command([row, row | {"replies": [" yes", " no", " dog" * 60]}, row | {"replies": [" yes", " no", None]}]),
+        "--max-length",
+        40,
+    )
+    alone = [reward_alone(tiny_model(task="reward"), ids).item() for ids in ids_of(row)]
+    assert [found["scores"][:2] for found in read(tmp_path / "scores.jsonl")] == [pytest.approx(alone, abs=1e-4)] * 3
+
+
 def test_the_prompt_is_computed_once(said, command, saved, mocker):
     row = {"prompt": " cat" * 200, "replies": [" yes", " no", " why", " how", " red", " blue", " mat", " tree"]}
     seen, forward = [], torch.nn.Embedding.forward

@@ -8,7 +8,7 @@ from transformers import AutoProcessor, GenerationMixin
 
 from prefpad.data import open_source
 from prefpad.loop.local import LocalSampler
-from tests.encode.samples import turns, write_rows
+from tests.encode.samples import encode, turns, write_rows
 from tests.loop.rows import candidates, read
 from tests.tiny import text_pairs, tiny_model, tiny_tokenizer
 from tests.tiny_vision import picture, tiny_processor, tiny_vlm
@@ -31,7 +31,8 @@ def command(saved, tmp_path):
 
 def greedy(model, tokenizer, **inputs):
     ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0]
-    return tokenizer.decode(ids[0 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :], True)
+    new = ids[1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(new).removesuffix(tokenizer.eos_token)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
@@ -88,9 +89,9 @@ def test_a_stopped_run_goes_on_to_the_file_of_an_unbroken_one(said, refused, com
     said(*command(output="whole.jsonl"), "--batch-size", 8)
     generate, calls = LocalSampler._generate, []
 
-    def failing(self, batch):
+    def failing(self, batch, remarks):
         calls.append(batch)
-        for at, drawn in enumerate(generate(self, batch)):
+        for at, drawn in enumerate(generate(self, batch, remarks)):
             if (len(calls), at) == (2, 1):
                 raise ZeroDivisionError
             yield drawn
@@ -107,11 +108,73 @@ def test_a_stopped_run_goes_on_to_the_file_of_an_unbroken_one(said, refused, com
     assert len(calls) == 4 and not (tmp_path / "out.jsonl.partial").exists()
 
 
+def stopped(said, command, mocker):
+    """Leaves a journal with every prompt's replies."""
+    failing = mocker.patch("prefpad.cli.sample._write", side_effect=ZeroDivisionError)
+    with pytest.raises(ZeroDivisionError):
+        said(*command)
+    mocker.stop(failing)
+
+
+def test_replies_stay_with_their_prompts_when_the_source_is_edited(said, command, tmp_path, mocker):
+    run = [*command(), "--temperature", 0, "-n", 1]
+    said(*run)
+    whole = read(tmp_path / "out.jsonl")
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": None}, *PROMPTS[1:]])
+    stopped(said, run, mocker)
+    write_rows(tmp_path / "prompts.jsonl", PROMPTS)
+    generate = LocalSampler._generate
+
+    def editing(self, batch, remarks):
+        write_rows(tmp_path / "prompts.jsonl", PROMPTS[::-1])
+        return generate(self, batch, remarks)
+
+    mocker.patch.object(LocalSampler, "_generate", editing)
+    assert "the replies to 5 of 6 prompts" in said(*run)
+    assert read(tmp_path / "out.jsonl") == whole
+
+
+def test_the_replies_of_replaced_weights_are_drawn_anew(said, command, saved, tmp_path, mocker):
+    run = command()
+    stopped(said, run, mocker)
+    saved("model", tiny_model(seed=1))
+    assert "6 entries" in said(*run)
+    said(*run, "-o", tmp_path / "fresh.jsonl")
+    assert read(tmp_path / "out.jsonl") == read(tmp_path / "fresh.jsonl")
+
+
+@pytest.mark.parametrize("chat", ["--as-chat", "--no-as-chat"])
+def test_training_sees_the_prompt_that_the_model_saw_without_the_flags(said, command, tmp_path, mocker, chat):
+    spy = mocker.spy(GenerationMixin, "generate")
+    write_rows(tmp_path / "a.jsonl", [{"prompt": "why?", "chosen": "old", "rejected": "older", "margin": 3}])
+    said(*command("a.jsonl"), chat, "--system-prompt", "be brief", "-n", 2)
+    (row,) = read(tmp_path / "out.jsonl")
+    assert not row.keys() & {"chosen", "rejected", "margin"}
+    write_rows(
+        tmp_path / "own.jsonl", [row | {"replies": ["Yes", "No"], "finish_reasons": ["stop"] * 2, "scores": [1, 0]}]
+    )
+    said("rank", tmp_path / "own.jsonl", "-o", tmp_path / "pairs.jsonl")
+    for name in ("own.jsonl", "pairs.jsonl"):
+        (pair,), _ = encode(tmp_path / name, tiny_tokenizer())
+        assert pair.prompt.tolist() == spy.call_args.kwargs["input_ids"][0].tolist()
+        assert tiny_tokenizer().decode(pair.replies[0]).startswith("Yes")
+
+
+def test_samples_under_two_system_prompts_can_be_compared(said, command, tmp_path):
+    (tmp_path / "grade.py").write_text("def long(completions): return [len(str(each)) for each in completions]")
+    said(*command(output="a.jsonl"), "--no-as-chat")
+    said(*command(output="b.jsonl"), "--system-prompt", "be brief")
+    files = (tmp_path / "a.jsonl", tmp_path / "b.jsonl")
+    assert "On 6 prompts" in said("compare", *files, "--reward", f"{tmp_path}/grade.py:long", "--keep-cut")
+
+
 def test_a_journal_of_version_1_is_read(said, command, tmp_path):
-    lines = [{"format": "prefpad replies in progress", "version": 1, "n": 1}, [2, [" kept"], ["stop"]]]
-    write_rows(tmp_path / "out.jsonl.partial", lines)
-    said(*command(), "-n", 1)
-    assert read(tmp_path / "out.jsonl")[2]["replies"] == [" kept"]
+    header = {"format": "prefpad replies in progress", "version": 1, "data": "fdc67710cad0103f5f3307a32f571eb9"}
+    header |= {"training": "7ba02b399c91aabfca2a3a03b9b8a75b", "n": 1, "system_prompt": None, "as_chat": True}
+    write_rows(tmp_path / "out.jsonl.partial", [header, [1, [" kept"], ["stop"]]])
+    write_rows(tmp_path / "a.jsonl", [{"prompt": "why"}, {"prompt": "how"}])
+    said(*command("a.jsonl"), "-n", 1)
+    assert read(tmp_path / "out.jsonl")[1]["replies"] == [" kept"]
 
 
 def test_a_journal_that_numbered_held_out_rows_too_is_refused(refused, command, tmp_path):
@@ -136,7 +199,8 @@ def test_an_adapter_is_prompted_as_it_was_trained(said, command, saved, tmp_path
     spy, tokenizer = mocker.spy(GenerationMixin, "generate"), tiny_tokenizer()
     write_rows(tmp_path / "one.jsonl", [{"prompt": "why"}])
     log = said(*command("one.jsonl", model=tmp_path / "run"), "--temperature", 0, "-n", 1)
-    assert "train with the same --system-prompt and --as-chat" in log
+    assert "As in training" in log
+    assert read(tmp_path / "out.jsonl")[0]["prompt"] == [{"role": "system", "content": "be brief"}, *turns("why")]
     ids = spy.call_args.kwargs["input_ids"]
     assert tokenizer.decode(ids[0]) == "[system]be brief</s>[user]why</s>[assistant]"
     assert read(tmp_path / "out.jsonl")[0]["replies"] == [greedy(trainer.model.eval(), tokenizer, input_ids=ids)]
@@ -184,10 +248,10 @@ HH = "\n\nHuman: why\n\nAssistant:"
 )
 def test_prompts_come_from_any_file(said, command, tmp_path, name, text, first):
     (tmp_path / name).write_bytes(text.encode())
-    said(*command(name))
+    said(*command(name), "--no-as-chat")
     found = read(tmp_path / "out.jsonl")[0]
     assert len(found.pop("replies")) == len(found.pop("finish_reasons")) == 4
-    assert {key: value for key, value in found.items() if key not in ("chosen", "rejected")} == first
+    assert {key: value for key, value in found.items() if key != "whole_texts"} == first
 
 
 def test_blank_and_overlong_prompts_are_counted(said, command, saved, tmp_path):
