@@ -90,9 +90,9 @@ def build(run: Run, *, sharded: bool) -> PreTrainedModel | PeftModel:
             module.weight = nn.Parameter(packed, requires_grad=False)
             module.weight.quant_state, module.support_avx512bf16_for_cpu = module.quant_state, False
             module.compute_dtype = dtype if sharded else module.compute_dtype
-        elif isinstance(module, nn.Dropout) and run.args.disable_dropout:
+        elif isinstance(module, nn.Dropout) and getattr(run.args, "disable_dropout", False):
             module.p = 0
-    if run.args.disable_dropout:
+    if getattr(run.args, "disable_dropout", False):
         disable_functional_dropout(model)
     return model.train()
 
