@@ -22,6 +22,7 @@ from prefpad import progress
 from prefpad.launching.sweep import _update_state, grid
 from prefpad.recipes import dpo, kto, reward, sft
 from prefpad.recipes.reporting import Reporter
+from prefpad.recipes.run import RECIPES
 from prefpad.report.summary import RunSummary
 from tests.distributed.launch import ROOT, free_port, python_path, rank_environment
 from tests.encode.samples import write_rows
@@ -81,7 +82,14 @@ def test_the_report_holds_the_saved_models_scores(run, loss):
 @pytest.mark.parametrize("main", [pytest.param(kto.main, marks=pytest.mark.extended), reward.main])
 def test_the_other_recipes_report_the_accuracy_that_score_gives(run, prefpad, tmp_path, main):
     write_rows(tmp_path / "test.jsonl", text_pairs(6, seed=1))
-    run("--eval_dataset_name", "test.jsonl", main=main)
+    run(
+        "--eval_dataset_name",
+        "test.jsonl",
+        "--cache_reference",
+        "--sample_prompts",
+        int(main is reward.main),
+        main=main,
+    )
     summary = RunSummary.read(Path("out"))
     records = [json.loads(line) for line in prefpad("score", "test.jsonl", "--model", "out")[1].splitlines()]
     lines = [int(place.partition(":")[2]) - 1 for place in summary.held_out.places]
@@ -114,6 +122,31 @@ def test_a_finished_run_frees_its_model_for_the_next(flags, mocker):
     dpo.main([*flags, "--use_cpu", "--max_steps", "1", "--self_check", "true"])
     gc.collect()
     assert [model() for model in models] == [None]
+
+
+@pytest.mark.parametrize(
+    ("words", "precomputes"),
+    [
+        ("dpo", True),
+        ("kto", True),
+        ("sft", False),
+        ("dpo --loss_type simpo", False),
+        ("dpo --sync_ref_model", False),
+        ("dpo --dataset_streaming", False),
+        ("dpo --precompute_ref_log_probs false", False),
+    ],
+)
+def test_the_reference_is_cached_only_where_the_run_allows_it(flags, words, precomputes):
+    name, *more = words.split()
+    config = RECIPES[name].settings([*flags, "--use_cpu", "--cache_reference", *more]).config
+    assert getattr(config, "precompute_ref_log_probs", False) == precomputes
+
+
+@pytest.mark.extended
+def test_a_tie_counts_for_no_accuracy(run, tmp_path):
+    rows = [row | {"votes_chosen": 1 + at, "votes_rejected": 1} for at, row in enumerate(text_pairs(3))]
+    run("--eval_dataset_name", write_rows(tmp_path / "test.jsonl", rows), "--soft_labels")
+    assert RunSummary.read(Path("out")).held_out.places == ["test.jsonl:2", "test.jsonl:3"]
 
 
 def test_a_bad_value_is_named_in_one_line(run, capsys):

@@ -17,7 +17,7 @@ from prefpad import notices, ranks
 from prefpad.atomic import atomic_path, writing_to
 from prefpad.encode.store import digest
 from prefpad.encode.table import id_columns
-from prefpad.errors import PrefPadError, ending_on_signals
+from prefpad.errors import PrefPadError, ending_on_signals, postponing_signals
 from prefpad.recipes.earlier import put_report_aside
 from prefpad.recipes.log import Answers, figures
 from prefpad.report import estimates
@@ -59,7 +59,9 @@ class Reporter(TrainerCallback):
                 if self.summary.status == "running":
                     self.summary.status = "stopped"
                 if self.writes and self._start:
-                    with nullcontext() if self.summary.status == "finished" else suppress(PrefPadError):
+                    # A failure to write must not hide what ended the run.
+                    quiet = nullcontext() if self.summary.status == "finished" else suppress(PrefPadError)
+                    with quiet, postponing_signals():
                         self._write()
 
     def on_train_begin(self, args: Any, state: TrainerState, control: object, **kwargs: Any) -> None:
@@ -91,7 +93,7 @@ class Reporter(TrainerCallback):
             if self.trainer.model.can_generate():
                 self.summary.after = means.get("score", {})
                 self.summary.before = means.get("reference", self.summary.before)
-        if self.answers and self.writes:
+        if self.answers and self.answers.prompts and self.writes:
             self.answers.answer_again()
             self.summary.samples = self.answers.samples
         self.summary.status = "finished"
@@ -177,7 +179,7 @@ def _contests(row: Mapping[str, Any], scores: Mapping[str, list[float]]) -> list
     rewards = scores["reward"]
     if len(rewards) == 1:
         return [(rewards[0], {"chosen": 0}) if row["label"] else (-rewards[0], {"rejected": 0})]
-    pairs = row.get("comparisons") or [{"better": 0, "worse": 1, "target": row.get("target")}]
+    pairs = row.get("comparisons") or [{"better": 0, "worse": 1, "target": row.get("pair_target")}]
     decided = [(pair["better"], pair["worse"]) for pair in pairs if pair["target"] != 0.5]
     return [(rewards[better] - rewards[worse], {"chosen": better, "rejected": worse}) for better, worse in decided]
 

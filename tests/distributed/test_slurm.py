@@ -30,7 +30,8 @@ def test_a_job_that_saves_on_the_signal_and_is_requeued_equals_an_unbroken_run(t
     first.wait_for(folder / "slurm-77.state/stop")
     assert "Stopped at step 1 of 6" in first.train()
     assert first.requeued
-    assert [path.name for path in (folder / "two").iterdir() if path.name != "README.md"] == ["checkpoint-1"]
+    left = {path.name for path in (folder / "two").iterdir()} - {"README.md"}
+    assert left == {"checkpoint-1", "metrics.jsonl", "report.html", "prefpad_summary.json"}
 
     second = Job(folder, arguments, restarts=1, SLURM_GPUS_ON_NODE="2", CUDA_VISIBLE_DEVICES="6,4,3")
     assert second.launches()[0][1]["CUDA_VISIBLE_DEVICES"] == "6,4"
