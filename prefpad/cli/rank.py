@@ -1,8 +1,9 @@
 """`prefpad rank`: a grader scores each prompt's replies, and the best and the worst become a pair."""
 
 import math
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -76,23 +77,24 @@ def rank(
     counts = RowCounts(strict=reading.strict)
     pairing = Pairing(all_pairs, max_pairs, min_margin, min_score, labelled=kto, best=best)
     rates = PassRates()
+    job = [str(Path(name).absolute()) for name in (source, output, scores) if name]
 
     def chosen() -> Iterator["TextExample"]:
-        with ExitStack() as stack:
-            file = scores and stack.enter_context(stack.enter_context(new_file(scores)).open("wb"))
-            examples = read_candidates(data, counts, replies=True)
-            found = rank_replies(examples, grader, grading.batch_size, keep_cut=grading.keep_cut)
-            for ranked in tracked(found, "Ranking"):
-                counts.kept += 1
-                rates.add(ranked)
-                if file:
-                    others = other_columns(ranked.example, counts, data.notices)
-                    file.write(
-                        json_line(ranked.record(others, image_folder(scores), grader, keep_cut=grading.keep_cut))
-                    )
-                if examples_of_it := pairing.examples(ranked):
-                    others = other_columns(ranked.example, counts, data.notices, single=kto or best)
-                    yield from (replace(example, row=others) for example in examples_of_it)
+        with new_file(scores) if scores else nullcontext() as temporary:
+            # A function's grades are forgotten when this block ends, even if they then give no pair.
+            with grading.open(context, encoding, data, job) as grader, open(temporary or os.devnull, "wb") as file:
+                examples = read_candidates(data, counts, replies=True)
+                found = rank_replies(examples, grader, grading.batch_size, keep_cut=grading.keep_cut)
+                for ranked in tracked(found, "Ranking"):
+                    counts.kept += 1
+                    rates.add(ranked)
+                    if scores:
+                        others = other_columns(ranked.example, counts, data.notices)
+                        record = ranked.record(others, image_folder(scores), grader, keep_cut=grading.keep_cut)
+                        file.write(json_line(record))
+                    if examples_of_it := pairing.examples(ranked):
+                        others = other_columns(ranked.example, counts, data.notices, single=kto or best)
+                        yield from (replace(example, row=others) for example in examples_of_it)
             for text in (counts.describe(data.name, "prompt"), grader.summary(), rates.describe()):
                 if text:
                     say(text)
@@ -104,14 +106,12 @@ def rank(
         if not pairing.written and not only_scores:
             raise _nothing_error(data.name, pairing)
 
-    job = [str(Path(name).absolute()) for name in (source, output, scores) if name]
-    with grading.open(context, encoding, data, job) as grader:
-        if only_scores:
-            for _ in chosen():
-                pass
-        else:
-            write(records(chosen(), ["all"], counts, lambda image: image.address(image_folder(output))), output)
-            say(f"Wrote {pairing.written:,} {pairing.noun}. Left out: {pairing.left_out.describe() or 'none'}.")
+    if only_scores:
+        for _ in chosen():
+            pass
+    else:
+        write(records(chosen(), ["all"], counts, lambda image: image.address(image_folder(output))), output)
+        say(f"Wrote {pairing.written:,} {pairing.noun}. Left out: {pairing.left_out.describe() or 'none'}.")
     pairing.tell_length_bias()
 
 

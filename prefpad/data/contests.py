@@ -9,7 +9,16 @@ from prefpad.data.boundary import through_last_question
 from prefpad.data.layout import DataLayout, Values
 from prefpad.data.messages import text_or_messages, turn
 from prefpad.data.prompts import whole_conversation
-from prefpad.data.records import FINISH_REASONS, VOTES, MalformedError, Text, UnusableError, Wanted, is_finished
+from prefpad.data.records import (
+    FINISH_REASON,
+    FINISH_REASONS,
+    VOTES,
+    MalformedError,
+    Text,
+    UnusableError,
+    Wanted,
+    is_finished,
+)
 from prefpad.data.values import (
     MAX_REPLIES,
     Cell,
@@ -80,7 +89,20 @@ def contest_of(rows: list[Values], layout: DataLayout) -> Contest:
         replies = [_as_trial(reply, row, values, layout) for reply, row in zip(replies, rows, strict=True)]
     elif layout.form != "row a reply":
         replies = _with_lists(replies, values, layout)
+    listed = _one_each(Cell(FINISH_REASONS, values.get(FINISH_REASONS)), replies) if layout.form == "list" else []
+    for index, reason in enumerate([cell.value for cell in listed] or own_finish_reasons(rows, layout)):
+        if not is_finished(reason, values):
+            replies[index] = replies[index]._replace(flaw="unfinished reply")
     return _round_robin(replies, layout)
+
+
+def own_finish_reasons(rows: list[Values], layout: DataLayout) -> list[str | None]:
+    """Those that stand beside the text of each reply, in its object or in its row."""
+    holders = rows if layout.form == "row a reply" else []
+    if layout.form == "list":
+        holders = [item.value if isinstance(item.value, dict) else {} for item in _items(rows[0], layout)]
+    reasons = (holder.get(FINISH_REASON) for holder in holders)
+    return [reason if isinstance(reason, str) else None for reason in reasons]
 
 
 def _given_pairs(values: Values, layout: DataLayout) -> Contest:
@@ -289,7 +311,7 @@ def _field(item: Cell, keys: tuple[str, ...]) -> Cell | None:
 
 
 def _with_lists(replies: list[Reply], values: Values, layout: DataLayout) -> list[Reply]:
-    """Apply the row's lists of scores, ranks and finish reasons. Ranks decide where there are scores too."""
+    """Apply the row's lists of scores and ranks. Ranks decide where there are scores too."""
     is_judged = layout.form != "list" or layout.has("scores", "ranks")
     if not is_judged and not isinstance(_items(values, layout)[0].value, dict):
         raise MalformedError(
@@ -302,10 +324,6 @@ def _with_lists(replies: list[Reply], values: Values, layout: DataLayout) -> lis
                 Reply(reply.text, value, value) if role == "scores" else reply._replace(standing=value and -value)
                 for reply, value in zip(replies, numbers, strict=True)
             ]
-    if layout.form == "list":
-        for index, reason in enumerate(_one_each(Cell(FINISH_REASONS, values.get(FINISH_REASONS)), replies)):
-            if not is_finished(reason.value, values):
-                replies[index] = replies[index]._replace(flaw="unfinished reply")
     return replies
 
 

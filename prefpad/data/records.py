@@ -19,6 +19,7 @@ NEEDS_PAIRS = (
 )
 # The columns that `prefpad sample` and `prefpad rank --scores` write.
 OF_REPLIES = REPLIES, FINISH_REASONS, SCORES, REWARD_MODEL = "replies", "finish_reasons", "scores", "reward_model"
+FINISH_REASON = "finish_reason"  # of a reply that has an object or a row of its own
 CUT = "length"  # the finish reason of a reply that hit the token limit
 KEEP_CUT = "keep_cut"  # the column by which `rank --keep-cut` tells every later reader to use such replies
 VOTES = ("votes_chosen", "votes_rejected", "votes_tied")

@@ -15,6 +15,7 @@ from prefpad.data.contests import (
     all_replies,
     contest_of,
     listed_replies,
+    own_finish_reasons,
     own_scores,
     row_label,
     row_weight,
@@ -25,6 +26,7 @@ from prefpad.data.messages import STRUCTURE_KEYS, text_or_messages, turn, unpack
 from prefpad.data.parts import Schema, tool_schemas
 from prefpad.data.prompts import NO_PROMPT, row_example
 from prefpad.data.records import (
+    FINISH_REASONS,
     Comparison,
     DataKind,
     MalformedError,
@@ -102,6 +104,8 @@ def _with_all_replies(rows: list[Values], layout: DataLayout, origin: Origin) ->
         example = replace(example, replies=tuple(empty if text is None else next(read) for text in texts))
     else:
         example = _example(rows[0], layout, all_replies(rows, layout), origin)
+    if any(reasons := own_finish_reasons(rows, layout)):
+        example = replace(example, row={FINISH_REASONS: reasons, **example.row})
     scores = own_scores(rows, layout)
     return replace(example, scores=tuple(scores)) if len(scores) == len(example.replies) else example
 

@@ -19,7 +19,7 @@ from prefpad.encode.chat.writer import as_messages
 from prefpad.encode.drafts import Drafted, Drafter
 from prefpad.encode.groups import text_like, tokens_like, without_replies
 from prefpad.encode.images import ImageEncoder
-from prefpad.encode.plain import MIXTURE_ENTRY, VOTERS, are_questions, continues, is_plain
+from prefpad.encode.plain import MIXTURE_ENTRY, VOTERS, after_system_prompt, are_questions, continues, is_plain
 from prefpad.encode.render import Renderer
 from prefpad.encode.settings import EncodeSettings, Frame
 from prefpad.encode.tokens import TokenExample, shared_length
@@ -212,7 +212,7 @@ class Encoder:
             if not as_chat:
                 if example.tools:
                     remarks.add("in plain text, so without their `tools`", example.origin)
-                return replace(example, prompt=f"{system}\n\n{example.prompt}") if system else example
+                return replace(example, prompt=after_system_prompt(example.prompt, system)) if system else example
             replies = tuple([{"role": "assistant", "content": str(reply).strip()}] for reply in example.replies)
             example = replace(example, prompt=as_turns(example.prompt), replies=replies)
         messages = as_messages(example.prompt)

@@ -48,3 +48,9 @@ def are_questions(examples: Iterable[TextExample]) -> bool:
     """True unless most of the plain ones among a source's first examples continue their prompts."""
     votes = [continues(example) for example in islice(examples, VOTERS) if is_plain(example)]
     return 2 * sum(votes) <= len(votes)
+
+
+def after_system_prompt(prompt: str, system: str | None) -> str:
+    """A prompt that `prefpad sample` wrote has it already."""
+    opening = f"{system}\n\n" if system else ""
+    return opening + prompt.removeprefix(opening)

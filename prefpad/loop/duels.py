@@ -11,6 +11,7 @@ from prefpad.data.counts import Notices, RowCounts, counted
 from prefpad.data.records import FINISH_REASONS, TextExample
 from prefpad.data.source import read_candidates
 from prefpad.data.storage import Record
+from prefpad.encode.encoder import SYSTEM_ROLES
 from prefpad.errors import PrefPadError
 from prefpad.loop.graders import Grader
 from prefpad.loop.judge import Judge
@@ -94,8 +95,8 @@ class Duels:
         return found
 
     def _credits(self, duels: list[tuple[TextExample, TextExample]]) -> list[float | None]:
-        """B's, from 0 to 1. The judge sees the prompt as A has it."""
-        pairs = [replace(first, replies=(*first.replies, *second.replies)) for first, second in duels]
+        """B's, from 0 to 1."""
+        pairs = [_as_pair(first, second) for first, second in duels]
         alike = [as_written(pair.replies[0]) == as_written(pair.replies[1]) for pair in pairs]
         verdicts = iter(self.judge.choose([pair for pair, same in zip(pairs, alike, strict=True) if not same]))
         credits: list[float | None] = []
@@ -118,6 +119,14 @@ class Duels:
 
     def _record(self, example: TextExample, score: float, counts: RowCounts) -> Record:
         return _record(Ranked(example, [ScoredReply(example.replies[0], score, 0, None)]), counts, self.judge)
+
+
+def _as_pair(first: TextExample, second: TextExample) -> TextExample:
+    """Without a system message that only one of them was given, by which the judge would measure the other too."""
+    prompt = first.prompt
+    if isinstance(prompt, list) and prompt[0]["role"] in SYSTEM_ROLES and [prompt[0]] != second.prompt[:1]:
+        prompt = prompt[1:]
+    return replace(first, prompt=prompt, replies=(*first.replies, *second.replies))
 
 
 def _record(ranked: Ranked, counts: RowCounts, grader: Grader) -> Record:

@@ -10,7 +10,7 @@ from prefpad.data.records import CUT, Message, TextExample
 from prefpad.data.values import is_blank
 from prefpad.encode.chat.forms import IMAGE_MARK, MessageForm
 from prefpad.loop.records import Drawn, Sampling, as_written
-from prefpad.loop.server import Choice, HopelessError, RefusedError, Request, Server
+from prefpad.loop.server import Choice, HopelessError, Request, Server
 
 _FORM = MessageForm(typed_images=True, text_arguments=True, linked=True)
 _CONTINUED = "in plain text, so sent to the completions API, where Ollama still applies its chat template"
@@ -50,10 +50,10 @@ class EndpointSampler:
             request |= {"n": wanted, "seed": self.sampling.seed_for(number, attempt)}
             try:
                 given = (await self.server.ask(request, example.origin))[:wanted]
-            except RefusedError:
+            except HopelessError:
                 if wanted == 1:
                     raise
-                most = 1  # it may be `n` that the server refuses
+                most = 1  # it may be `n` that the server fails on
                 continue
             last_try = misses >= self.server.connection.retries
             usable = [each for each in given if last_try or each.finish_reason == CUT or not _is_empty(each)]

@@ -9,7 +9,7 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from copy import deepcopy
 from functools import cached_property
@@ -17,14 +17,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefpad.data.media import as_parts
-from prefpad.data.records import OF_REPLIES, SCORES, Text, TextExample
+from prefpad.data.records import FINISH_REASONS, REPLIES, SCORES, Text, TextExample
 from prefpad.encode.chat.forms import spelled, with_inline_reasoning
 from prefpad.encode.store import digest
 from prefpad.errors import PrefPadError
 from prefpad.loop.inputs import file_hash, prompt_content
 from prefpad.loop.journal import GradeStore
 
-_NOT_COLUMNS = ("prompt", "completion", "completion_ids", *OF_REPLIES)
+_NOT_COLUMNS = ("prompt", "completion", "completion_ids", REPLIES, FINISH_REASONS, SCORES)
+_FILE_MODULE = "prefpad_reward_"
 
 
 class Grade(NamedTuple):
@@ -110,6 +111,7 @@ class RewardFunction(NamedTuple):
 
     spec: str
     call: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter]
     code: str
 
     @property
@@ -118,7 +120,7 @@ class RewardFunction(NamedTuple):
 
     @property
     def takes_ids(self) -> bool:
-        return "completion_ids" in inspect.signature(self.call).parameters
+        return "completion_ids" in self.parameters
 
     @classmethod
     def load(cls, spec: str) -> "RewardFunction":
@@ -136,32 +138,32 @@ class RewardFunction(NamedTuple):
                 module = _run_file(path) if place.endswith(".py") else importlib.import_module(place)
         except (Exception, SystemExit) as error:
             raise PrefPadError(f"Cannot import {place}: {_described(error)}. Mend it, or check --reward.") from error
-        if not callable(call := getattr(module, name, None)):
-            raise PrefPadError(f"{place} has no function {name}. Check the name after the colon in --reward.")
-        return cls(spec, call, digest(sorted(filter(None, map(file_hash, _own_files(module, folder))))))
+        try:
+            call = getattr(module, name)
+            parameters = inspect.signature(call).parameters
+        except (AttributeError, TypeError, ValueError):
+            raise PrefPadError(f"{place} has no function {name}. Check the name after the colon in --reward.") from None
+        return cls(spec, call, parameters, _code_hash(module, folder))
 
 
 def _run_file(path: Path) -> Any:
     """Under a name of its own, so that a file called `math.py` or `judge.py` takes no module's place."""
-    spec: Any = importlib.util.spec_from_file_location(f"reward_{digest(str(path))}", path)
+    spec: Any = importlib.util.spec_from_file_location(_FILE_MODULE + digest(str(path)), path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))  # cached bytecode could miss an edit of this second
     return module
 
 
-def _own_files(module: Any, folder: Path) -> set[str]:
-    """The module's file, and those of the modules in `folder` that it uses."""
-    files = set()
-    waiting = [module]
+def _code_hash(module: Any, folder: Path) -> str:
+    """Of the module's file, and of the user's other modules in `folder` that are imported by now."""
     installed = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-    while waiting:
-        found = waiting.pop()
-        file = getattr(found, "__file__", None) or ""
-        is_own = file.startswith(f"{folder}{os.sep}") and not file.startswith(installed)
-        if file not in files and (is_own or found is module):
+    files = {vars(module).get("__file__")}
+    for name, other in list(sys.modules.items()):
+        file = str(getattr(other, "__dict__", {}).get("__file__"))
+        is_ours = name.partition(".")[0] in ("prefpad", "__main__", "__mp_main__") or name.startswith(_FILE_MODULE)
+        if file.startswith(f"{folder}{os.sep}") and not (is_ours or file.startswith(installed)):
             files.add(file)
-            waiting += filter(None, map(inspect.getmodule, list(vars(found).values())))
-    return files
+    return digest(sorted(filter(None, map(file_hash, files))))
 
 
 def _described(error: BaseException) -> str:
@@ -182,13 +184,13 @@ class FunctionGrader(Grader):
     ) -> None:
         """An `async` function runs in the `runner`, on a batch's prompts at once."""
         self._runner = runner
+        self._is_async = any(map(inspect.iscoroutinefunction, (function.call, type(function.call).__call__)))
         self.function = function
         self.store = store
         self.name = function.name
         self.described = Path(function.spec).name
         self._tokenizer_name = tokenizer
-        self._parameters = inspect.signature(function.call).parameters
-        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in function.parameters.values())
         self._columns: dict[str, None] = {}  # all that were seen, as a table would have them
         if function.takes_ids and tokenizer is None:
             raise PrefPadError(f"{function.spec} takes `completion_ids`. Name the sampled model with --tokenizer.")
@@ -210,10 +212,6 @@ class FunctionGrader(Grader):
 
     def summary(self) -> str:
         return f"{self.store.reused:,} prompts had their {self.name} from an earlier run." if self.store.reused else ""
-
-    @cached_property
-    def _is_async(self) -> bool:
-        return any(map(inspect.iscoroutinefunction, (self.function.call, type(self.function.call).__call__)))
 
     def _call_each(self, examples: dict[str, TextExample], scores: dict[str, Any]) -> None:
         for key, example in examples.items():
@@ -249,16 +247,13 @@ class FunctionGrader(Grader):
         arguments: dict[str, Any] = {name: [example.row.get(name)] * count for name in self._columns}
         arguments["prompts"] = [prompt] * count
         arguments["completions"] = [_completion(reply, example) for reply in example.replies]
-        if not self._takes_any:
-            arguments = {name: value for name, value in arguments.items() if name in self._parameters}
-        arguments = deepcopy(arguments)  # the function may change them, and they go into the output
-        if "completion_ids" in self._parameters:
+        arguments |= {"trainer_state": None, "log_extra": _ignore, "log_metric": _ignore}
+        if self._tokenizer_name:
             texts = list(map(spelled, example.replies))
             arguments["completion_ids"] = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
-        trainers = {"trainer_state": None, "log_extra": _ignore, "log_metric": _ignore}
-        return arguments | {
-            name: value for name, value in trainers.items() if self._takes_any or name in self._parameters
-        }
+        if not self._takes_any:
+            arguments = {name: value for name, value in arguments.items() if name in self.function.parameters}
+        return deepcopy(arguments)  # the function may change them, and they go into the output
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -268,7 +263,7 @@ class FunctionGrader(Grader):
 
     def _scores(self, result: Any, example: TextExample) -> list[float | None]:
         """As in TRL, NaN is None."""
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, OverflowError):
             scores = [math.nan if value is None else value + 0.0 for value in result]
             if len(scores) == len(example.replies) and not any(map(math.isinf, scores)):
                 return [None if math.isnan(score) else float(score) for score in scores]

@@ -184,14 +184,10 @@ class Pairing:
             else:
                 usable.append(reply)
         usable.sort(key=lambda reply: -_score(reply))
-        found = [replace(example, replies=(reply.text,)) for reply in self._best(usable, ranked)] if self.best else []
-        for better, worse in [] if self.best else self._pairs(usable, example):
-            if self.labelled:
-                found.append(replace(example, replies=(better.text,), label=True))
-                found.append(replace(example, replies=(worse.text,), label=False))
-            else:
-                scores = {"score_chosen": _score(better), "score_rejected": _score(worse)}
-                found.append(replace(example, replies=(better.text, worse.text), numbers=scores))
+        if self.best:
+            found = self._best(usable, ranked)
+        else:
+            found = [each for pair in self._pairs(usable, example) for each in self._of_pair(example, *pair)]
         self.written += len(found)
         return found
 
@@ -207,7 +203,13 @@ class Pairing:
             longer = "longer" if share > 0.5 else "shorter"
             warn(f"That suggests a length bias in the grader. Training on these pairs will make replies {longer}.")
 
-    def _best(self, usable: list[ScoredReply], ranked: Ranked) -> list[ScoredReply]:
+    def _of_pair(self, example: TextExample, better: ScoredReply, worse: ScoredReply) -> list[TextExample]:
+        if self.labelled:
+            return [replace(example, replies=(reply.text,), label=reply is better) for reply in (better, worse)]
+        scores = {"score_chosen": _score(better), "score_rejected": _score(worse)}
+        return [replace(example, replies=(better.text, worse.text), numbers=scores)]
+
+    def _best(self, usable: list[ScoredReply], ranked: Ranked) -> list[TextExample]:
         """Where rewards are 0 or 1, a reply with 0 is wrong, even if no other is right."""
         if not usable:
             reason = "prompt with no reply left"
@@ -216,7 +218,7 @@ class Pairing:
         elif self.min_score is None and not usable[0].score and all(r.score in (0, 1, None) for r in ranked.replies):
             reason = "prompt that no reply solves"
         else:
-            return usable[:1]
+            return [replace(ranked.example, replies=(usable[0].text,))]
         self.left_out.add(reason, ranked.example.origin)
         return []
 

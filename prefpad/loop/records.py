@@ -14,12 +14,13 @@ from prefpad.data.json_columns import WHOLE_TEXTS
 from prefpad.data.layout import NUMBERS, assign
 from prefpad.data.media import as_parts
 from prefpad.data.messages import spells_messages, turn
-from prefpad.data.records import KEEP_CUT, OF_REPLIES, Text, TextExample
+from prefpad.data.records import FINISH_REASON, KEEP_CUT, OF_REPLIES, REWARD_MODEL, Text, TextExample
 from prefpad.data.repeats import Identity
 from prefpad.data.storage import JSON_COLUMNS, Record
-from prefpad.data.values import is_missing, quoted
+from prefpad.data.values import is_missing, quoted, squash
 from prefpad.encode.encoder import SYSTEM_ROLES, Encoder
-from prefpad.encode.plain import continues
+from prefpad.encode.plain import after_system_prompt, continues
+from prefpad.encode.tokens import kind_of_ids
 from prefpad.notices import say
 
 PROMPT_HASH = "prompt_hash"  # the column that identifies a prompt as it was read, where the model saw it otherwise
@@ -71,7 +72,7 @@ class Prompting:
                     remarks.add("already rendered by a template, so left as it is", example.origin)
                 return prompt
             if not (self.as_chat or (example.images and (not self.encoder or self.encoder.renderer.templated))):
-                return f"{system}\n\n{prompt}" if system else prompt
+                return after_system_prompt(prompt, system)
             prompt = as_turns(prompt if IMAGE in prompt else IMAGE * len(example.images) + prompt)
         if system and prompt[0]["role"] in SYSTEM_ROLES:
             remarks.add("kept their own system message in place of `system_prompt`", example.origin)
@@ -111,6 +112,8 @@ def other_columns(example: TextExample, counts: RowCounts, notices: Notices | No
     `single` is for a row that will hold one reply.
     """
     stale = _about_replies(tuple(example.row), single)
+    if not isinstance(example.row.get(REWARD_MODEL, ""), str):  # in verl's data sets, it holds the ground truth
+        stale = [name for name in stale if name != REWARD_MODEL]
     if notices and (named := [name for name in stale if name not in _ABOUT_SAMPLES]):
         notices.once("stale", f"The output leaves out {quoted(named)}, which would be read as about its replies.", say)
     kept = (name for name in example.row if name not in counts.used and name not in stale)
@@ -126,9 +129,12 @@ def continued_mark(example: TextExample) -> Record:
 def _about_replies(names: tuple[str, ...], single: bool) -> list[str]:
     roles = assign(list(names), {}).roles
     kept = ("response",) if single else ("response", "winner")  # either may hold the answer that a grader needs
-    judging = ("chosen", "rejected", "response", "score", "rank", "winner", *NUMBERS)
+    judging = ("chosen", "rejected", "response", "score", "rank", "winner", "votes", "probability", *NUMBERS)
     stale = {name for role in roles if role.startswith(judging) and role not in kept for name in roles[role]}
-    stale |= {*_ABOUT_SAMPLES, "finish_reason", *(["completion"] if single else [])}
+    stale |= {*_ABOUT_SAMPLES, FINISH_REASON, "input_ids"}
+    stale |= {name for name in names if kind_of_ids({"prompt_ids": (), name: ()})}  # training prefers ids to text
+    if single:  # it prefers a `response` to the `completion` too
+        stale |= {name for name in names if squash(name) in ("response", "completion")}
     return [name for name in names if name in stale]
 
 

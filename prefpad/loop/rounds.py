@@ -6,6 +6,7 @@ A step is skipped exactly when that is unchanged. A result that is out of date i
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -74,7 +75,7 @@ class StepRecord:
         for name in ("prompts", "held_out"):  # the demo's were not named
             if Path(getattr(settings, name)).parent == folder:
                 del self._as_version_1[name]
-        self._hash = cache(file_hash)
+        self._hash = cache(_named_hash)
         path = folder / RECORD
         if path.is_file():
             stored = {}
@@ -97,7 +98,7 @@ class StepRecord:
         """
         command = [*map(str, words)]
         essential = _split_flags(command, _WITHOUT_EFFECT)[1]
-        named = [word.rpartition("=")[2] for word in essential[2:] if word != str(result)]
+        named = [word for word in essential[2:] if word != str(result)]
         entry = {"command": essential, "inputs": digest([inputs, list(map(self._hash, named))])}
         name = result.relative_to(self.folder).as_posix()
         stored = self._record["steps"].get(name)
@@ -217,6 +218,13 @@ def _split_flags(words: list[str], names: tuple[str, ...]) -> tuple[dict[str, An
         parser.add_argument(f"--{name}")
     values, others = parser.parse_known_args(words)
     return vars(values), others
+
+
+def _named_hash(word: str) -> str | None:
+    """Of the file or model that a word names. Any other folder may be an output, as `--report_to wandb` has one."""
+    name = os.path.expanduser(word.partition("=")[2] if word.startswith("--") else word)
+    is_other_folder = os.path.isdir(name) and not any(Path(name).glob("*config.json"))
+    return None if is_other_folder else file_hash(name)
 
 
 def _inputs_in(folder: Path, settings: RoundSettings) -> list[str]:

@@ -25,7 +25,9 @@ Request = dict[str, Any]
 OPENAI_KEY = "OPENAI_API_KEY"
 OWN_KEY = "PREFPAD_API_KEY"
 _REFUSALS = (400, 413, 422)  # statuses that may be about one request, such as a prompt that is too long
-_REFUSALS_BEFORE_TEST = 8
+_LASTING = (401, 404, 429)  # statuses that are never about one request
+_FAILURES_BEFORE_TEST = 8
+_MOST_TIMEOUTS = 8  # more than a few say that --timeout is too short, and not that some prompts hang
 _MESSAGE_KEYS = ("content", "refusal", REASONING, "reasoning", "thinking", "tool_calls", "function_call")
 _WRITTEN_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's models write such ids; any other is the server's own
 _AGAIN = "run the command again to go on."
@@ -53,10 +55,6 @@ class HopelessError(Exception):
     """The server will not answer this request, though it may answer others. The message is the reason to count."""
 
 
-class RefusedError(HopelessError):
-    """The server calls the request invalid."""
-
-
 class Server:
     def __init__(self, connection: Connection, model: str, *, optional: tuple[str, ...] = ("seed",)) -> None:
         """The `optional` parameters are left out for a server that refuses them."""
@@ -78,7 +76,8 @@ class Server:
         self._substitutes: dict[str, str | None] = {"max_tokens": "max_completion_tokens", **dict.fromkeys(optional)}
         self._refused_parameters: set[str] = set()
         self._has_answered = False
-        self._refusals = 0
+        self._failures = 0
+        self._timeouts = 0
 
     def run(self, jobs: Iterable[Coroutine[Any, Any, T]]) -> Generator[T, None, None]:
         """The results of jobs that call `ask`, as they are finished. Only so many are taken as may be open at once."""
@@ -107,22 +106,29 @@ class Server:
         await asyncio.gather(*waiting, return_exceptions=True)
         await self._client.close()
 
-    async def ask(self, request: Request, origin: Origin) -> list[Choice]:
+    async def ask(self, request: Request, origin: Origin, *, last_try: bool = False) -> list[Choice]:
         """Raises `HopelessError` for a fault that lies with this request, and `PrefPadError` for the server's own."""
         try:
-            return await self._send(request)
+            choices = await self._send(request)
         except openai.APIError as error:
-            status = getattr(error, "status_code", 0)
-            if status >= 500:
-                await self.require_health(request, origin)
-                raise HopelessError(f"failed on the server: {self._cause(error, alike=True)}") from None
-            if status not in _REFUSALS:
+            status = getattr(error, "status_code", None)
+            timed_out = isinstance(error, openai.APITimeoutError)
+            self._timeouts += timed_out
+            if status in _LASTING or self._timeouts > _MOST_TIMEOUTS:
                 raise self._failure(error, origin) from None
+            if status not in _REFUSALS:
+                await self.require_health(request, origin)
+                if not (timed_out or last_try):  # an outage may have ended just now
+                    return await self.ask(request, origin, last_try=True)
             if request.get("n", 1) == 1 and not self._has_answered:
-                self._refusals += 1
-                if self._refusals == _REFUSALS_BEFORE_TEST:
+                self._failures += 1
+                if self._failures == _FAILURES_BEFORE_TEST:
                     await self.require_health(request, origin, like_it=True)
-            raise RefusedError(f"was refused by the server: {self._cause(error, alike=True)}") from None
+            what = "was refused by the server" if status in _REFUSALS else "failed on the server"
+            cause = "no answer within --timeout" if timed_out else self._cause(error, alike=True)
+            raise HopelessError(f"{what}: {cause}") from None
+        self._has_answered |= bool(choices)
+        return choices
 
     async def require_health(self, failed: Request, origin: Origin, *, like_it: bool = False) -> None:
         """Stop the run unless the server answers a greeting. `like_it` keeps the tools and images of the `failed`."""
@@ -142,30 +148,32 @@ class Server:
         except openai.APIError as error:
             raise self._failure(error, origin) from None
 
-    async def _send(self, request: Request) -> list[Choice]:
-        """An answer that is not the API's counts as one with no reply."""
+    async def _send(self, request: Request, suspects: tuple[str, ...] = ()) -> list[Choice]:
+        """An answer that is not the API's counts as one with no reply.
+
+        A refusal may name a parameter only because it repeats the request. So the `suspects` are given up for good
+        only once the server has answered without them.
+        """
         is_chat = "messages" in request
         api: Any = self._client.chat.completions if is_chat else self._client.completions
         sent = dict(request)
-        for name in self._refused_parameters & request.keys():
+        for name in request.keys() & {*self._refused_parameters, *suspects}:
             value = sent.pop(name)
             if substitute := self._substitutes[name]:
                 sent[substitute if is_chat else name] = value
         try:
             answer = await api.with_raw_response.create(model=self.model, **sent)
         except openai.APIStatusError as error:
-            if error.status_code not in _REFUSALS or not (refused := self._unsupported(error, sent, is_chat)):
+            if error.status_code not in _REFUSALS or not (suspect := self._unsupported(error, sent, is_chat)):
                 raise
-            if refused not in self._refused_parameters:
-                self._refused_parameters.add(refused)
-                say(f"As {self.place} refuses `{refused}`, it gets {self._substitutes[refused] or 'none'}.")
-            return await self._send(request)
+            return await self._send(request, (*suspects, suspect))
+        for name in sorted({*suspects} - self._refused_parameters):
+            self._refused_parameters.add(name)
+            say(f"As {self.place} refuses `{name}`, it gets {self._substitutes[name] or 'none'}.")
         try:
-            choices = list(map(_choice, json.loads(answer.content)["choices"]))
+            return list(map(_choice, json.loads(answer.content)["choices"]))
         except (ValueError, TypeError, KeyError, AttributeError, MalformedError):
             return []
-        self._has_answered |= bool(choices)
-        return choices
 
     def _unsupported(self, error: openai.APIStatusError, sent: Request, is_chat: bool) -> str | None:
         """The parameter that a refusal is about, if there is a way to do without it."""

@@ -9,6 +9,7 @@ import torch
 from tests.tiny import tiny_model
 
 KEY = "sk-not-a-real-key"
+DROPPED = (None, None)  # the connection is closed with no answer
 
 
 def answer(body, most=99, **message):
@@ -24,6 +25,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
         self.server.headers = str(self.headers)
         status, found = self.server.script.pop(0) if self.server.script else self.server.respond(body)
+        if status is None:
+            return
         with suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Content-Type", "application/json")

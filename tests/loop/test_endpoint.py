@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.encode.samples import CALL, TOOLS, turns, write_rows
-from tests.loop.fakes import KEY, answer, says
+from tests.loop.fakes import DROPPED, KEY, answer, says
 from tests.loop.rows import read
 from tests.tiny import tiny_model
 from tests.tiny_vision import picture
@@ -96,11 +96,44 @@ def test_refusals_stop_the_run_early_only_if_all_is_refused(said, refused, fake,
         assert "8 prompt that was refused" in said(*fake.command, "-n", 1, "--concurrency", 1)
 
 
-@pytest.mark.parametrize("fault", [(500, {"message": "it broke"}), (200, None)], ids=str)
+def test_a_server_that_fails_on_all_tools_stops_the_run_early(refused, fake, tmp_path):
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": turns(f"q{at}"), "tools": TOOLS} for at in range(400)])
+    fake.respond = lambda body: (500, {"message": "tools need --jinja"}) if "tools" in body else answer(body)
+    assert "tools need --jinja" in refused(*fake.command, "-n", 1, "--concurrency", 1, "--retries", 0)
+    assert len(fake.requests) < 40
+
+
+@pytest.mark.parametrize("fault", [(500, {"message": "it broke"}), (403, {}), (200, None), DROPPED], ids=str)
 def test_a_hopeless_prompt_is_skipped_and_counted(said, fake, tmp_path, fault):
     fake.respond = lambda body: fault if body["messages"][-1]["content"] == "q4" else answer(body)
-    assert re.search(r"Skipped: 1 prompt that .*line 5", said(*fake.command, "--retries", 1))
+    assert re.search(r"Skipped: 1 prompt that .*line 5", said(*fake.command, "--retries", 0))
     assert_whole(tmp_path / "out.jsonl", [0, 1, 2, 3, 5])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("hanging", [1, 6])
+def test_a_prompt_that_hangs_is_skipped_and_many_stop_the_run(prefpad, fake, tmp_path, hanging):
+    released = threading.Event()
+    prompts = [f"q{at}" for at in range(hanging)]
+    fake.respond = lambda body: (body["messages"][-1]["content"] in prompts and released.wait(60), answer(body))[1]
+    status, _, errors = prefpad(*fake.command, "--timeout", 3, "--retries", 0)
+    released.set()
+    if hanging == 1:
+        assert_whole(tmp_path / "out.jsonl", range(1, 6))
+    else:
+        assert status and "Raise --timeout" in " ".join(errors.split())
+
+
+def test_an_outage_that_ends_during_the_test_of_the_server_loses_no_prompt(said, fake, tmp_path):
+    fake.script += [(503, {})]
+    said(*fake.command, "-n", 1, "--concurrency", 1, "--retries", 0)
+    assert len(read(tmp_path / "out.jsonl")) == 6
+
+
+def test_a_refusal_that_repeats_its_request_costs_the_others_no_seed(said, fake):
+    fake.respond = lambda body: (422, {"detail": str(body)}) if "q0" in str(body) else answer(body | {"seed": 0})
+    said(*fake.command, "--concurrency", 1)
+    assert "seed" in fake.requests[-1]
 
 
 def test_a_prompt_whose_image_was_replaced_is_asked_again(said, refused, fake, tmp_path):
@@ -127,12 +160,12 @@ def test_a_passing_fault_is_retried(said, fake, tmp_path, fault):
     assert len(fake.requests) == 8
 
 
-@pytest.mark.parametrize("refuses", [False, True])
-def test_a_server_that_ignores_or_refuses_n_is_asked_for_each_reply(said, fake, tmp_path, refuses):
-    fake.respond = lambda body: (400, {"message": "n must be 1"}) if refuses and body["n"] > 1 else answer(body, 1)
-    assert said(*fake.command, "--concurrency", 1).count("fewer than `n` replies") == 1
+@pytest.mark.parametrize(("status", "wasted"), [(None, 0), (400, 1), (500, 4)])
+def test_a_server_that_ignores_or_refuses_n_is_asked_for_each_reply(said, fake, tmp_path, status, wasted):
+    fake.respond = lambda body: (status, {"message": "n must be 1"}) if status and body["n"] > 1 else answer(body, 1)
+    assert said(*fake.command, "--concurrency", 1, "--retries", 0).count("fewer than `n` replies") == 1
     assert_whole(tmp_path / "out.jsonl")
-    assert len(fake.requests) == 18 + refuses
+    assert len(fake.requests) == 18 + wasted
 
 
 @pytest.mark.parametrize(
@@ -199,6 +232,7 @@ def test_a_server_that_hangs_or_is_gone_is_named(refused, fake, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_transformers_serve_gives_what_a_local_run_gives(said, server, saved, tmp_path):
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": turns(text)} for text in ("why", "how the cat sat")])
     command = ["sample", data, "--model", saved("model", tiny_model()), "--max-new-tokens", 3, "--temperature", 0]

@@ -4,10 +4,17 @@ import gzip
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from prefpad import load_pairs
+from prefpad.data import open_source
+from prefpad.data.counts import RowCounts
+from prefpad.data.records import DataKind, Reading
+from prefpad.encode.encoder import Encoder
+from prefpad.encode.settings import EncodeSettings
+from prefpad.encode.source import encode_source
 from tests.encode.samples import turns, write_rows
 from tests.loop.rows import read
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -114,6 +121,35 @@ def test_a_changed_function_grades_anew(said, refused, rank, tmp_path):
     assert scores(tmp_path)[0] == [1, 0, 1, 1]
 
 
+def test_a_changed_neighbour_grades_anew(said, refused, rank, tmp_path):
+    (tmp_path / "marks_of_sums.py").write_text("MARKS = {'1+1?': [0, 0, 0, 1]}")
+    (tmp_path / "grade.py").write_text("from marks_of_sums import MARKS\ndef f(prompts): return MARKS[prompts[0]]")
+    assert "KeyError" in refused(*rank("f", rows=SUMS[:2]))
+    del sys.modules["marks_of_sums"]
+    (tmp_path / "marks_of_sums.py").write_text("MARKS = {'1+1?': [0, 1, 0, 0], '2+2?': [1, 0, 0, 1]}")
+    said(*rank("f", rows=SUMS[:2]))
+    assert scores(tmp_path) == [[0, 1, 0, 0], [1, 0, 0, 1]]
+
+
+@pytest.mark.parametrize("grade", ["None", "0"])
+def test_grades_that_gave_no_pair_are_not_reused(said, refused, rank, tmp_path, monkeypatch, grade):
+    (tmp_path / "grade.py").write_text(f"import os\ndef f(): return [1, 0, 0, 0] if os.getenv('UP') else [{grade}] * 4")
+    refused(*rank("f"))
+    monkeypatch.setenv("UP", "1")
+    assert "Wrote 3 pairs" in said(*rank("f"))
+
+
+def test_a_ground_truth_in_the_column_reward_model_reaches_the_function(said, fake, tmp_path):
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": turns("why"), "reward_model": {"ground_truth": "0"}}])
+    said(*fake.command)
+    (tmp_path / "grade.py").write_text(
+        "def f(completions, reward_model):\n"
+        "    return [reply[0]['content'][-1] == reward_model[0]['ground_truth'] for reply in completions]"
+    )
+    said("rank", tmp_path / "out.jsonl", "--reward", f"{tmp_path}/grade.py:f", "--scores", tmp_path / "scores.jsonl")
+    assert scores(tmp_path) == [[1, 0, 0]]
+
+
 def test_the_files_own_scores_are_the_default(said, refused, rank, tmp_path):
     listed = [{"text": "a", "score": 1}, {"text": "b", "score": 3}, {"text": "c"}]
     said(*rank(rows=[{"prompt": "why", "completions": listed}]))
@@ -135,6 +171,30 @@ def test_unfinished_null_and_identical_replies_win_no_pair(said, rank, tmp_path,
     said(*rank(*names, rows=[row]), "--keep-cut")
     assert pairs(tmp_path) == [("cut by the limit", "a")]
     assert {pair["chosen"] for pair in load_pairs(tmp_path / "scores.jsonl")} == {"ab", "cut by the limit"}
+
+
+@pytest.mark.parametrize("form", ["rows", "objects"])
+def test_a_finish_reason_may_stand_beside_each_reply(said, rank, tmp_path, form):
+    found = [("a", 1, "stop"), ("b", 0, None), ("cut", 9, "length")]
+    replies = [{"response": text, "score": score, "finish_reason": reason} for text, score, reason in found]
+    rows = (
+        [{"prompt": "why", **reply} for reply in replies] if form == "rows" else [{"prompt": "why", "outputs": replies}]
+    )
+    said(*rank(rows=rows))
+    assert pairs(tmp_path) == [("a", "b")]
+    for name in ("in.jsonl", "scores.jsonl"):
+        assert [(pair["chosen"], pair["rejected"]) for pair in load_pairs(tmp_path / name)] == [("a", "b")]
+
+
+@pytest.mark.parametrize(("flags", "texts"), [([], ["2", "two"]), (["--kto"], ["2", "two"]), (["--best"], ["2"])])
+def test_no_old_column_takes_the_place_of_the_ranked_replies(said, rank, tmp_path, tokenizer, flags, texts):
+    old = {"Response": "old", "chosen_votes": 2, "rejected_votes": 2}
+    old |= {f"{name}_ids": [5, 6] for name in ("prompt", "chosen", "rejected", "completion", "input")}
+    said(*rank("right", rows=[SUMS[0] | old]), *flags)
+    reading = Reading(DataKind.SUPERVISED if flags == ["--best"] else None)
+    source = replace(open_source(tmp_path / "out.jsonl"), reading=reading)
+    examples = encode_source(source, Encoder(tokenizer, EncodeSettings(as_chat=False)), RowCounts())
+    assert [tokenizer.decode(reply[:-1]) for example in examples for reply in example.whole.replies] == texts
 
 
 def test_the_best_reply_is_one_that_solves_its_prompt(said, refused, rank, tmp_path):
@@ -167,6 +227,7 @@ def test_bad_graders_are_explained(refused, rank, tmp_path):
         (["--reward", "grade.py"], "expected a function"),
         (["--reward", f"{tmp_path}/no.py:f"], "not there"),
         (["--reward", f"{tmp_path}/broken.py:f"], "SyntaxError"),
+        (["--reward", "math:log"], "has no function log"),
         (["--weight", "wrong=1"], "one of right, scores"),
         (["--judge", "m"], "Add --endpoint"),
         (["--label", "GOOD"], "without a reward model"),

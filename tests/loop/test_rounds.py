@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from prefpad.cli import app
+from prefpad.loop.rounds import RoundSettings, StepRecord
 from tests.encode.samples import write_rows
 from tests.loop.rows import candidates, read
 from tests.tiny import logp_alone, tiny_model
@@ -139,6 +140,19 @@ def test_a_folder_of_version_1_goes_on(said, steps, given, saved, tmp_path, trai
     steps.clear()
     said(*command)
     assert taken(steps) == (["rank", "rank", "compare"] if train == TRAIN else ["rank", *ROUND[2:]])
+
+
+def test_a_step_depends_on_the_files_that_it_names_and_on_no_folder_of_logs(tmp_path, monkeypatch, mocker):
+    monkeypatch.chdir(tmp_path)
+    run = mocker.patch("prefpad.loop.rounds._execute", side_effect=lambda _, result: result.write_text("made"))
+    lists = {name: [] for name in ("functions", "graders", "sample", "rank", "pairs", "train")}
+    settings = RoundSettings(model="m", prompts="a", held_out="b", method="dpo", reward_model=None, **lists)
+    StepRecord(tmp_path, settings)
+    words = ["prefpad", "rank", "lr=1/samples.jsonl", "--rubric=lr=1/rubric.txt", "--report_to", "wandb"]
+    for at, (name, runs) in enumerate([("a", 1), ("wandb/debug.log", 1), (words[2], 2), ("lr=1/rubric.txt", 3)]):
+        write_rows(tmp_path / name, [{"at": at}])
+        StepRecord(tmp_path, settings).run(tmp_path / "result", words)
+        assert run.call_count == runs
 
 
 def test_bad_settings_stop_the_rounds_before_the_first_step(refused, steps, given, command, tmp_path):

@@ -155,9 +155,10 @@ def test_training_sees_the_prompt_that_the_model_saw_without_the_flags(said, com
     )
     said("rank", tmp_path / "own.jsonl", "-o", tmp_path / "pairs.jsonl")
     for name in ("own.jsonl", "pairs.jsonl"):
-        (pair,), _ = encode(tmp_path / name, tiny_tokenizer())
-        assert pair.prompt.tolist() == spy.call_args.kwargs["input_ids"][0].tolist()
-        assert tiny_tokenizer().decode(pair.replies[0]).startswith("Yes")
+        for system_prompt in (None, "be brief"):  # given again, it is not doubled
+            (pair,), _ = encode(tmp_path / name, tiny_tokenizer(), system_prompt=system_prompt)
+            assert pair.prompt.tolist() == spy.call_args.kwargs["input_ids"][0].tolist()
+            assert tiny_tokenizer().decode(pair.replies[0]).startswith("Yes")
 
 
 def test_samples_under_two_system_prompts_can_be_compared(said, command, tmp_path):
