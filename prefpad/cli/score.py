@@ -99,8 +99,6 @@ def score(
             "--reference, --method and --beta."
         )
     rule = _reward_rule(run.method, method, reference, beta) if head.generates and not is_supervised else None
-    if loss.group_loss and rule and rule.settings.get("ld_alpha") is not None:
-        raise PrefPadError("With the run's `ld_alpha`, a reply's reward depends on its pair. Leave --group-loss out.")
     recorded = None
     if rule and rule.reference is not None and not reference:
         recorded = recorded_reference(name, run, trust_remote_code=remote)
@@ -177,8 +175,7 @@ def _as_trained(data: "Source", saved: "RunMethod | None", loss: LossOptions, ta
         kind = next(data.examples(RowCounts())).kind
     except PrefPadError:  # the reading proper reports any fault
         return loss.reading("sft" if saved.name == "sft" else "dpo")
-    in_groups = kind is DataKind.PAIRS and saved.settings.get("ld_alpha") is None
-    return LossOptions(group_loss=saved.settings.get("group_loss") if in_groups else None).reading("dpo")
+    return LossOptions(group_loss=saved.settings.get("group_loss") if kind is DataKind.PAIRS else None).reading("dpo")
 
 
 def _reward_rule(

@@ -332,7 +332,7 @@ class PrefPadCollator:
     def _report_cut(self, whole: TokenExample, example: TokenExample, *, precomputed: bool) -> None:
         if self._settings.overlong == "error":
             raise overlong_error(whole, self._settings)
-        if example.images and not example.all_scored:
+        if example.images and example.unscored:
             raise no_room_error(whole, self._settings)
         if self._settings.overlong == "drop":
             self._warn("drop", '`overlong="drop"` is ignored: a collator cannot drop rows. prefpad\'s trainers can.')

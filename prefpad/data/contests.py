@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import combinations, product
 from typing import NamedTuple
 
@@ -195,6 +196,14 @@ def own_scores(rows: list[Values], layout: DataLayout) -> list[float | None]:
         return []
     scores = [reply.standing for reply in replies if layout.form != "side by side" or not is_blank(reply.text)]
     return scores if any(score is not None for score in scores) else []
+
+
+def row_scores(values: Values, layout: DataLayout) -> list[float]:
+    """The scores in one row of scored replies. Empty if it has none that can be read."""
+    if layout.form in ("list", "side by side", "row a reply"):
+        with suppress(UnusableError, MalformedError):
+            return [reply.score for reply in contest_of([values], layout).replies if reply.score is not None]
+    return []
 
 
 def _reply_cells(rows: list[Values], layout: DataLayout) -> list[tuple[Cell | None, ...]]:

@@ -96,6 +96,7 @@ class DataLayout:
     given: frozenset[str] = frozenset()  # the roles that the user has set
     wanted: Wanted = Wanted.EXAMPLES
     reading: Reading = field(default_factory=Reading)
+    top_score: float | None = None  # for SFT: the highest in the first rows, which shows the scale
 
     def cell(self, values: Values, role: str) -> Cell | None:
         blank = None

@@ -4,11 +4,13 @@ A row that holds no preference is skipped and counted; one that cannot be read i
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice
 
 from xxhash import xxh3_64_intdigest
 
+from prefpad.data.contests import row_scores
 from prefpad.data.counts import Notices, RowCounts
 from prefpad.data.json_columns import keep_text, text_columns
 from prefpad.data.layout import PROMPT_ROLES, ColumnMapping, DataLayout, Values, lookup, parse_columns
@@ -28,13 +30,8 @@ from prefpad.data.records import (
     Wanted,
 )
 from prefpad.data.storage import to_json
-from prefpad.data.values import (
-    MAX_COLUMNS,
-    MAX_REPLIES,
-    TOO_WIDE,
-    is_blank,
-)
-from prefpad.data.views import BEATEN, UNDESIRABLE, flaw_of, outcomes
+from prefpad.data.values import MAX_COLUMNS, MAX_REPLIES, TOO_WIDE, is_blank
+from prefpad.data.views import NOT_IMITATED, flaw_of, outcomes
 from prefpad.data.votes import as_groups, gathered, with_votes_merged
 from prefpad.data.watch import PromptWatch
 from prefpad.errors import PrefPadError
@@ -98,7 +95,7 @@ def _usable(
         counts.rows += len(rows)
         for example in outcomes([row.values for row in rows], layout, origin):
             reason = example if isinstance(example, str) else flaw_of(example, layout)
-            if reason in (UNDESIRABLE, BEATEN):  # `strict` lets these pass, as nothing is wrong with them
+            if reason in NOT_IMITATED:  # `strict` lets these pass, as nothing is wrong with them
                 counts.asked_for.add(reason)
                 counts.skipped.add(reason, origin)
             elif reason:
@@ -150,6 +147,9 @@ def _with_layouts(
                 if len(names) > MAX_COLUMNS:
                     raise MalformedError(TOO_WIDE)
                 layout = find(names | head[0].values)
+                if layout.kind is DataKind.SUPERVISED:
+                    scores = (score for each in head for score in row_scores(each.values, layout))
+                    layout = replace(layout, top_score=max(scores, default=None))
                 textual = text_columns([*head, row], layout)
             except MalformedError as error:
                 raise PrefPadError(f"{row.origin}: {error}") from None

@@ -107,13 +107,6 @@ class Source:
     def pairs_only(self) -> Source:
         return self.read_as(Reading(DataKind.PAIRS))
 
-    def by_label(self) -> Source:
-        return self.read_as(Reading(DataKind.UNPAIRED))
-
-    @property
-    def needs_pairs(self) -> bool:
-        return self.reading.needs_pairs
-
     def name_unused_columns(self, *, uses_margin: bool) -> None:
         """Warn, once, of a `weight` or `margin` column that the loss does not use. A stream is not read for this."""
         if self.dataset is not None and self.streaming:

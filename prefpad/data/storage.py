@@ -1,14 +1,14 @@
 """How records of examples become JSON and Arrow columns, for `load_pairs` and for the files that commands write."""
 
 import json
-import pickle
 import re
 from array import array
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from decimal import Decimal
-from itertools import compress, product
+from itertools import chain, compress, product
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any
@@ -37,19 +37,26 @@ _BATCH_BYTES = 1 << 22
 
 
 class Spool:
-    """Items that wait in a temporary file, which has no name and ends with the process."""
+    """Items that wait in a temporary file as JSON. The file has no name, and ends with the process.
+
+    A list there is a value's type, by its place in `_kept`, and then its parts. What cannot be taken apart, such as a
+    date, stays in `_kept` itself.
+    """
 
     def __init__(self, file: IO[bytes], items: Iterable[object]) -> None:
         self._file = file
         self._edges = array("Q", [0])
+        self._kept: list[Any] = []
+        self._types: dict[type, int] = {}
         with writing_to(Path(gettempdir()), "Free some space there, or name another folder in TMPDIR."):
             for item in items:
-                self._edges.append(self._edges[-1] + file.write(pickle.dumps(item)))
+                text = json.dumps(self._taken_apart(item), ensure_ascii=False)
+                self._edges.append(self._edges[-1] + file.write(text.encode(errors="surrogatepass") + b"\n"))
             file.flush()
 
     def __getitem__(self, index: int) -> Any:
         self._file.seek(self._edges[index])
-        return pickle.load(self._file)
+        return self._put_together(json.loads(self._file.readline()))
 
     def batches(self, select: Selection | None) -> Iterator[list[Any]]:
         """The selected items, a few megabytes at a time."""
@@ -65,6 +72,40 @@ class Spool:
                 size = 0
         if batch:
             yield batch
+
+    def _taken_apart(self, value: Any) -> object:
+        kind = type(value)
+        parts: Iterable[object]
+        if value is None or kind in (str, int, float, bool):
+            return value
+        if kind is dict:
+            parts = chain.from_iterable(value.items())
+        elif kind is bytes:
+            parts = [b64encode(value).decode()]
+        elif kind in (list, tuple) or hasattr(kind, "_fields"):
+            parts = value
+        elif is_dataclass(kind):
+            parts = (getattr(value, each.name) for each in fields(kind))
+        else:
+            self._kept.append(value)
+            return [len(self._kept) - 1]
+        if kind not in self._types:
+            self._types[kind] = len(self._kept)
+            self._kept.append(kind)
+        return [self._types[kind], *map(self._taken_apart, parts)]
+
+    def _put_together(self, stored: Any) -> Any:
+        if not isinstance(stored, list):
+            return stored
+        kind = self._kept[stored[0]]
+        parts = list(map(self._put_together, stored[1:]))
+        if not isinstance(kind, type):
+            return kind
+        if kind is dict:
+            return dict(zip(parts[::2], parts[1::2], strict=True))
+        if kind is bytes:
+            return b64decode(parts[0])
+        return kind(parts) if kind in (list, tuple) else kind(*parts)
 
 
 @contextmanager

@@ -77,6 +77,11 @@ def is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_unicode(text: str) -> bool:
+    """False for text with half of a surrogate pair, which no tokenizer takes."""
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
+
+
 def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()

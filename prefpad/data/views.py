@@ -18,6 +18,7 @@ from prefpad.data.contests import (
     own_finish_reasons,
     own_scores,
     row_label,
+    row_scores,
     row_weight,
 )
 from prefpad.data.layout import QUESTION_ROLES, DataLayout, Values
@@ -37,16 +38,17 @@ from prefpad.data.records import (
     UnusableError,
     Wanted,
 )
-from prefpad.data.values import MAX_ROW_CHARS, TOO_LONG, Cell, is_blank, leaves, number, structure
+from prefpad.data.values import MAX_ROW_CHARS, TOO_LONG, Cell, is_blank, is_unicode, leaves, number, structure
 from prefpad.data.votes import IDENTICAL, TIE, Votes
 from prefpad.errors import PrefPadError
 
-UNDESIRABLE = "undesirable reply"
-BEATEN = "reply that another beats"
+_UNDESIRABLE = "undesirable reply"
+_BEATEN = "reply that another beats"
+_REPEATED = "repeated reply"
+NOT_IMITATED = (_UNDESIRABLE, _BEATEN, _REPEATED)
 
 _EMPTY_QUESTION = "empty user turn"
 _BROKEN = "broken Unicode character"
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _FENCE = re.compile(r"```\w*")  # around a list that was pasted from Markdown
 _CONVERSATION_ROLES = ("input", "prompt", "messages", "chosen", "rejected", "response")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training")  # by which a message opts out
@@ -95,7 +97,7 @@ def _with_all_replies(rows: list[Values], layout: DataLayout, origin: Origin) ->
     """In a list, a null or broken reply is an empty one. So the others are kept, beside their scores."""
     if layout.form == "list":
         listed = listed_replies(rows[0], layout)
-        texts = [text if text is not None and _is_unicode(_all_text([text])) else None for text in listed]
+        texts = [text if text is not None and is_unicode(_all_text([text])) else None for text in listed]
         if not (present := [text for text in texts if text is not None]):
             raise UnusableError(MISSING_REPLY)
         example = _example(rows[0], layout, present, origin)
@@ -167,30 +169,51 @@ def _group(rows: list[Values], layout: DataLayout, origin: Origin) -> Iterator[O
 def _supervised(rows: list[Values], layout: DataLayout, origin: Origin) -> Iterator[Outcome]:
     """The only reply, a desirable one, or those that no other reply beats."""
     values = rows[0]
-    if layout.form == "labelled" and not row_label(values, layout):
-        yield UNDESIRABLE
+    if len(rows) == 1 and _is_undesirable(values, layout):
+        yield _UNDESIRABLE
     elif layout.form in ("labelled", "supervised") or (layout.form == "row a reply" and len(rows) == 1):
         layout = _with_answered_messages(values, layout)
         yield _opted_out(_example(values, layout, all_replies(rows, layout), origin))
     else:
         contest = contest_of(rows, layout)
-        matches = [each for each in contest.outcomes if isinstance(each, Match)]
-        beaten = {match.worse for match in matches}
-        best = {match.better: match for match in matches if match.better not in beaten}
-        if len(contest.replies) == 1:
-            best = {0: Match(0, 0)}
-        elif not best:
-            raise UnusableError(next(each for each in contest.outcomes if isinstance(each, str)))
+        best = _best_replies(contest, layout.top_score)
         for index, reply in enumerate(contest.replies):
-            if index in best:
+            if index in best and any(other < index and contest.replies[other].text == reply.text for other in best):
+                yield _REPEATED
+            elif index in best:
                 yield reply.flaw or _chosen(contest, best[index], values, layout, origin)
             elif layout.form != "pair":
-                yield reply.flaw or BEATEN
+                yield reply.flaw or _BEATEN
+
+
+def _is_undesirable(values: Values, layout: DataLayout) -> bool:
+    """By its label, or as a lone reply that scores 0 where the best score 1."""
+    if layout.form != "labelled":
+        return layout.top_score == 1 and row_scores(values, layout) == [0]
+    try:
+        return not row_label(values, layout)
+    except MalformedError as error:
+        raise MalformedError(f"{error} To train on every row, set `columns` to label= (with no column).") from None
+
+
+def _best_replies(contest: Contest, top_score: float | None) -> dict[int, Match]:
+    """Each with a match that it wins. Where none beats another, only their score can tell that they are good."""
+    if len(contest.replies) == 1:
+        return {0: Match(0, 0)}
+    matches = [each for each in contest.outcomes if isinstance(each, Match)]
+    beaten = {match.worse for match in matches}
+    best = {match.better: match for match in matches if match.better not in beaten}
+    if not best and top_score is not None and top_score > 0:
+        scores = {index: reply.score or 0 for index, reply in enumerate(contest.replies) if not reply.flaw}
+        best = {index: Match(index, index) for index, score in scores.items() if score >= top_score}
+    if not best:
+        raise UnusableError(next(each for each in contest.outcomes if isinstance(each, str)))
+    return best
 
 
 def _with_answered_messages(values: Values, layout: DataLayout) -> DataLayout:
     """Beside a conversation that has its answer, a column such as `answer` is not the reply."""
-    cell = layout.cell(values, "messages") if layout.form == "supervised" and layout.reply_role == "response" else None
+    cell = layout.cell(values, "messages") if layout.form != "labelled" and layout.read_roles == ["response"] else None
     messages = text_or_messages(cell) if cell else ""
     if isinstance(messages, list) and is_answered(messages):
         return replace(layout, roles={role: names for role, names in layout.roles.items() if role != "response"})
@@ -270,7 +293,7 @@ def flaw_of(example: TextExample, layout: DataLayout) -> str | None:
     if isinstance(prompt, list) and any(message["role"] == "assistant" and _is_empty([message]) for message in prompt):
         return "empty assistant turn in the prompt"
     text = _all_text([prompt, *replies, example.tools, example.chat_template_kwargs])
-    if not _is_unicode(text):
+    if not is_unicode(text):
         return _BROKEN
     if len(text) > MAX_ROW_CHARS:
         raise PrefPadError(f"{example.origin}: {TOO_LONG}. Shorten or remove it.")
@@ -285,7 +308,7 @@ def _own_flaw(reply: Reply) -> str | None:
         return EMPTY_REPLY
     if _has_empty_question([reply.text]):
         return _EMPTY_QUESTION
-    return reply.flaw if _is_unicode(_all_text([reply.text])) else _BROKEN
+    return reply.flaw if is_unicode(_all_text([reply.text])) else _BROKEN
 
 
 def _is_empty(reply: Text) -> bool:
@@ -302,7 +325,3 @@ def _has_empty_question(texts: list[Text]) -> bool:
 
 def _all_text(values: list[object]) -> str:
     return "".join(part for part in leaves(values, keys=True) if isinstance(part, str))
-
-
-def _is_unicode(text: str) -> bool:
-    return text.isascii() or not _SURROGATE.search(text)

@@ -139,6 +139,8 @@ class Drafter:
             draft = Draft(example.prompt, [f"{'' if apart else example.prompt}{side}" for side in example.replies])
         else:
             draft = self._writer(example).write(example, apart=apart, by_turn=by_turn)
+            self.has_turns |= draft.follows_empty_thought
+            self.has_split_turns |= draft.follows_empty_thought and self.settings.splits_turns
         if example.images:
             draft = self.image_encoder(example).filled(draft, example)
         render = partial(self.renderer.render, chat=not isinstance(example.prompt, str), escaped=draft.escaped)

@@ -47,7 +47,9 @@ class EncodedExample:
 
     @property
     def prompt_key(self) -> int:
-        """Equal for examples that had the same prompt before any cut."""
+        """Equal for examples that had the same prompt before any cut, and for the trials of one task."""
+        if self.example and self.example.task is not None:  # all tasks may share their prompt, which is the rules
+            return xxh3_64_intdigest(self.example.task.encode(errors="replace")) >> 1
         opening = 1 if self.whole.kind is DataKind.SUPERVISED else 0  # plain texts have only BOS in common
         ids = self.whole.prompt if len(self.whole.prompt) > opening else self.whole.replies[0]
         return xxh3_64_intdigest(ids.tobytes() + b"".join(self.whole.image_keys[:1])) >> 1

@@ -65,9 +65,7 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
     if wanted["settings"]["as_chat"] is None:
         ignored.append("as_chat")
     if stored.get("turns_matter") and settings["by_turn"] != wanted["settings"]["by_turn"]:
-        found.append(
-            "its replies have several turns, which `--task reward` encodes in another way than the other tasks"
-        )
+        found.append("`--task reward` encodes the turns of its replies in another way than the other tasks")
     ignored.append("by_turn")
     if stored.get("reading", {}) != wanted["reading"]:
         return f"it was read as {_in_words(stored.get('reading', {}))}, and is wanted as {_in_words(wanted['reading'])}"

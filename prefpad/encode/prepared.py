@@ -221,7 +221,7 @@ def _open(folder: Path, manifest: dict[str, Any], source: Source | None, strict:
     moved = source is not None and _names(source) != manifest["origins"]
     renamed = dict(zip(manifest["origins"], _names(source), strict=True)) if source and moved else {}
     counts = counts_from_json(manifest["account"], renamed)
-    if source is not None and source.needs_pairs:
+    if source is not None and source.reading.needs_pairs:
         counts.kind.require_pairs(source.name)
     if strict:
         _enforce_strict(counts)

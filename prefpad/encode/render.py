@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from prefpad.data.values import is_unicode
 from prefpad.encode.backend import Tokenizer, splits_at_words, stem_length, text_ids
 from prefpad.encode.chat.markers import escaped_ids
 from prefpad.encode.chat.template import TemplateRefusedError, own_template
-from prefpad.encode.settings import Frame, is_unicode
+from prefpad.encode.settings import Frame
 from prefpad.encode.tokens import shared_length
 
 _NEIGHBOURS = 3

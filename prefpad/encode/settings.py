@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from prefpad.data.values import is_unicode
 from prefpad.encode.backend import Tokenizer, unchanged
 from prefpad.errors import PrefPadError
 from prefpad.notices import say
@@ -33,15 +34,6 @@ def require_int(name: str, value: object, minimum: int) -> None:
     """Refuse a setting that is neither None nor a whole number of at least `minimum`."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum):
         raise PrefPadError(f"`{name}` is {value!r}; expected a whole number of at least {minimum}, or None.")
-
-
-def is_unicode(text: str) -> bool:
-    """False for text with half of a surrogate pair, which no tokenizer takes."""
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ import numpy as np
 from prefpad.data import Source
 from prefpad.data.counts import RowCounts
 from prefpad.data.records import Comparison, DataKind, Origin, Reading, Row, TextExample
+from prefpad.data.values import is_unicode
 from prefpad.encode.backend import Tokenizer, id_limit, text_ids
 from prefpad.encode.chat.writer import LEAVES_OUT
 from prefpad.encode.encoder import EncodedExample, Encoder
 from prefpad.encode.groups import LEFT_GROUP, tokens_like
-from prefpad.encode.settings import EARLIER_REVISION, is_unicode
+from prefpad.encode.settings import EARLIER_REVISION
 from prefpad.encode.tokens import ASKED_COLUMNS, TokenExample, check_ids, from_token_row, kind_of_ids, numbers_of
 from prefpad.errors import PrefPadError
 
@@ -74,7 +75,7 @@ def _kind_read(held: DataKind, source: Source) -> DataKind:
         return held
     if (wanted, held) == (DataKind.GROUPS, DataKind.PAIRS):
         return DataKind.GROUPS
-    if source.needs_pairs:
+    if source.reading.needs_pairs:
         held.require_pairs(source.name)
     raise PrefPadError(
         f'{source.name} holds token ids of the kind "{held}", and this run reads "{wanted}". Remove the id columns, '

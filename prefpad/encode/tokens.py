@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefpad.data.images import ImageFile
-from prefpad.data.records import Comparison, DataKind, MalformedError, Origin, T
+from prefpad.data.records import Comparison, DataKind, MalformedError, Origin, T, example_kind
 from prefpad.data.repeats import Identity
 from prefpad.data.values import Cell, label_of
 from prefpad.errors import PrefPadError
@@ -79,11 +79,7 @@ class TokenExample:
 
     @property
     def kind(self) -> DataKind:
-        if self.comparisons:
-            return DataKind.GROUPS
-        if self.label is not None:
-            return DataKind.UNPAIRED
-        return DataKind.SUPERVISED if len(self.replies) == 1 else DataKind.PAIRS
+        return example_kind(len(self.replies), self.label, self.comparisons)
 
     @property
     def lengths(self) -> list[int]:
@@ -118,10 +114,6 @@ class TokenExample:
         """The replies that have no scored token."""
         sides = enumerate(zip(self.replies, self.masks, strict=True))
         return [index for index, (reply, mask) in sides if not (len(reply) if mask is None else mask.any())]
-
-    @property
-    def all_scored(self) -> bool:
-        return not self.unscored
 
     @property
     def image_keys(self) -> list[bytes]:

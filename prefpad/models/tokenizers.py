@@ -130,22 +130,21 @@ def use_chat_template(
     template = os.fspath(template)
     path = os.path.expanduser(template)
     shipped = {file.stem: file for file in template_files()}
-    if _is_jinja(template):
-        tokenizer.chat_template = template
-    elif os.path.isfile(path):
-        tokenizer.chat_template = _template_in(Path(path))
-    elif os.path.isdir(path) or (_HUB_NAME.fullmatch(template) and not template.endswith((".jinja", ".j2"))):
+    if _is_jinja(template) or os.path.isfile(path):
+        tokenizer.chat_template = template if _is_jinja(template) else _template_in(Path(path))
+        return
+    if os.path.isdir(path) or (_HUB_NAME.fullmatch(template) and not template.endswith((".jinja", ".j2"))):
         tokenizer.chat_template = _template_of(path, trust_remote_code=options.get("trust_remote_code", False))
-        _end_where_the_model_stops(tokenizer, template, model, options.get("revision"))
     elif (name := template.removesuffix(".jinja")) in shipped:
         tokenizer.chat_template = _template_in(shipped[name])
-        _end_where_the_model_stops(tokenizer, template, model, options.get("revision"))
     else:
         close = ", ".join(get_close_matches(name.lower(), shipped) or ["qwen3", "llama3_1"])
         raise PrefPadError(
             f"`chat_template` is {template!r:.80}, which is neither Jinja text nor a UTF-8 file, a model's folder or "
             f"Hub name, or the name of a template that comes with TRL, such as {close}."
         )
+    if token := missing_stop(tokenizer, model, options.get("revision")):
+        end_replies_with(tokenizer, token)
 
 
 def _is_jinja(text: str) -> bool:
@@ -175,20 +174,21 @@ def _template_of(name: str, **options: Any) -> str | dict[str, str]:
     return found
 
 
-def _end_where_the_model_stops(tokenizer: PreTrainedTokenizerBase, name: str, model: str, revision: str | None) -> None:
-    """A base model may lack the template's end token, or have a row for it that was never trained.
+def missing_stop(tokenizer: PreTrainedTokenizerBase, model: str, revision: str | None) -> str | None:
+    """A token at which the model stops, if the template ends a reply with none.
 
-    An adapter changes neither, and transformers loads one with the stop tokens of its base model.
+    A base model may lack the template's end token, or have a row for it that was never trained. An adapter changes
+    neither, and transformers loads one with the stop tokens of its base model.
     """
     stops = [token for token in _stop_ids(model, revision) if token in tokenizer.added_tokens_decoder]
     stops = stops or [tokenizer.eos_token_id]
-    if stops == [None]:  # an encoder's tokenizer
-        return
-    (ending,) = text_ids(tokenizer, [Template(tokenizer, tokenizer.chat_template).reply_ending()])
-    if set(stops).isdisjoint(ending.tolist()):
-        token = tokenizer.convert_ids_to_tokens(tokenizer.eos_token_id if tokenizer.eos_token_id in stops else stops[0])
-        end_replies_with(tokenizer, token)
-        say(f"The chat template of {name} is changed to end each reply with {token}, at which this model stops.")
+    template = Template(tokenizer, tokenizer.chat_template)
+    if stops == [None] or not template.writes_a_reply():  # an encoder's tokenizer has no EOS
+        return None
+    (ending,) = text_ids(tokenizer, [template.reply_ending()])
+    if not set(stops).isdisjoint(ending.tolist()):
+        return None
+    return tokenizer.convert_ids_to_tokens(tokenizer.eos_token_id if tokenizer.eos_token_id in stops else stops[0])
 
 
 def _stop_ids(model: str, revision: str | None) -> list[int]:

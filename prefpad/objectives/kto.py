@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefpad.collate.pad import has_kl_term
 from prefpad.core.groups import Group
 from prefpad.data.records import DataKind
 from prefpad.errors import PrefPadError
@@ -39,7 +40,7 @@ class KTO(Objective):
 
     @property
     def with_kl(self) -> bool:
-        return self.loss_type != "apo_zero_unpaired"
+        return has_kl_term(self.loss_type)
 
     def prepare(self, group: Group) -> Group:
         if self.with_kl and group.replies == 1:

@@ -222,10 +222,19 @@ def plackett_luce(pairs: Pairs, leads: Tensor) -> Tensor:
     return (losses * scored.tensor((weights / np.bincount(groups)[groups]).astype(np.float32))).sum()
 
 
+def top_credit(rewards: np.ndarray, beaten: np.ndarray) -> float | None:
+    """The share of a group's highest rewards that go to unbeaten replies. None unless it has both kinds of reply.
+
+    >>> top_credit(np.array([2.0, 2.0, 1.0]), np.array([False, True, True]))
+    0.5
+    """
+    if beaten.all() or not beaten.any():
+        return None
+    return float(np.mean(~beaten, where=~(rewards < rewards.max())))
+
+
 def _best_first(rewards: np.ndarray, beaten: np.ndarray, opens_group: np.ndarray) -> tuple[float, float]:
-    """The groups whose highest reward is an unbeaten reply's alone, and those that have both kinds of reply."""
-    starts = np.flatnonzero(opens_group)
-    unbeaten = np.maximum.reduceat(np.where(beaten, -np.inf, rewards), starts)
-    others = np.maximum.reduceat(np.where(beaten, rewards, -np.inf), starts)
-    decided = np.isfinite(unbeaten) & np.isfinite(others)
-    return (unbeaten > others)[decided].sum(), decided.sum()
+    starts = np.flatnonzero(opens_group)[1:]
+    found = map(top_credit, np.split(rewards, starts), np.split(beaten, starts))
+    credits = [credit for credit in found if credit is not None]
+    return sum(credits), len(credits)

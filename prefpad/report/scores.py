@@ -18,6 +18,7 @@ from prefpad.encode.groups import select_replies
 from prefpad.encode.saved import RunMethod
 from prefpad.encode.settings import Frame
 from prefpad.errors import PrefPadError
+from prefpad.objectives.pairs import top_credit
 from prefpad.report.estimates import subset_name
 from prefpad.report.measures import part_lengths
 from prefpad.training.saved import SavedModelScorer
@@ -77,8 +78,7 @@ def _of_group(item: EncodedExample, scores: dict[str, np.ndarray], by: str | Non
     """Each comparison as a pair. The best replies are those that none beats, and a tie for the top is shared."""
     comparisons = item.fitted.comparisons
     rewards = scores["reward" if "reward" in scores else "logp"]
-    on_top = np.flatnonzero(rewards == rewards.max())
-    credit = float(np.isin(on_top, [each.worse for each in comparisons], invert=True).mean())
+    credit = top_credit(rewards, np.isin(np.arange(len(rewards)), [each.worse for each in comparisons]))
     for number, each in enumerate(comparisons):
         sides = [each.better, each.worse]
         whole = select_replies(item.whole, sides, ())
@@ -99,7 +99,7 @@ def _scored_tokens(group: Group) -> np.ndarray:
 
 
 def _token_weights(lengths: list[np.ndarray], method: RunMethod | None) -> np.ndarray | None:
-    """With `ld_alpha`, the tokens by which one reply of a pair is longer than the other count only that much."""
+    """With `ld_alpha`, the tokens by which a reply is longer than its group's shortest count only that much."""
     if method is None or method.reference is None or (alpha := method.settings.get("ld_alpha")) is None:
         return None
     return np.concatenate([np.where(np.arange(length) < own.min(), 1.0, alpha) for own in lengths for length in own])

@@ -160,7 +160,7 @@ class _MeasuringEncoder(Encoder):
 
     def admit(self, tokens: TokenExample, counts: RowCounts, example: TextExample | None = None) -> TokenExample | None:
         self.measures.add(tokens, part_lengths(tokens), tokens.identity())
-        if tokens.images and not truncate(tokens, self.settings, self.frame).all_scored:
+        if tokens.images and truncate(tokens, self.settings, self.frame).unscored:
             self.measures.add_full_prompt(tokens.origin)
         return super().admit(tokens, counts, example)
 

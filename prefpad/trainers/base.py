@@ -144,6 +144,9 @@ class PrefPadTrainer(Overrides):
             _unwrap_data(given, options, unread)
         else:
             setup.pad_vocabulary_of(given["model"], args, options.pad_vocab_to_multiple_of)
+            if self._head.generates:
+                adapter = given["peft_config"] or getattr(given["model"], "active_peft_config", None)
+                parts.data.make_adapter_stop(adapter, [given["train_dataset"], given["eval_dataset"]])
             args.accelerator_config.dispatch_batches = False  # each rank collates its own batches
             if images or not isinstance(given["train_dataset"], Dataset | IterableDataset):
                 given["train_dataset"] = Unread(given["train_dataset"])

@@ -15,6 +15,7 @@ import pyarrow as pa
 import torch
 from datasets import Dataset, IterableDataset, concatenate_datasets
 from datasets.fingerprint import get_temporary_cache_files_directory
+from peft import PeftConfig
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 from trl import RewardConfig
 
@@ -25,16 +26,17 @@ from prefpad.data import Source, open_source
 from prefpad.data.counts import RowCounts
 from prefpad.data.records import Reading
 from prefpad.data.splits import HELD_OUT
-from prefpad.encode.chat.template import PLAIN_FORM, own_template, provide_template
+from prefpad.encode.chat.template import PLAIN_FORM, end_replies_with, own_template, provide_template
 from prefpad.encode.encoder import Encoder
 from prefpad.encode.images import ImageEncoder
 from prefpad.encode.prepared import is_prepared, open_prepared, prepare_cached
-from prefpad.encode.settings import EncodeSettings, vocabulary_size
+from prefpad.encode.settings import TURNS_REVISION, EncodeSettings, vocabulary_size
 from prefpad.encode.source import encode_source
 from prefpad.encode.store import write_arrow
 from prefpad.encode.stream import EncodedStream
 from prefpad.encode.table import check_vocabulary, holds_images, holds_turns, own_columns, schema_of, stored_kind
 from prefpad.errors import PrefPadError
+from prefpad.models.tokenizers import missing_stop
 from prefpad.notices import printable, say
 from prefpad.trainers.batches import FILE_ROW, Columns
 from prefpad.trainers.config import Options
@@ -104,6 +106,7 @@ class TrainerData:
     why_one_rendering: str | None = None  # if replies cannot be scored turn by turn
     images: ImageEncoder | None = None  # if the model has a processor that takes them
     has_images: bool = False  # whether any of the data that was read so far does
+    _given_template: str | None = None  # if it was changed for an adapter
     _split_seed: int = HELD_OUT_SEED
     _split: tuple[DataLike, Dataset | EncodedStream, Dataset | EncodedStream] | None = None
     _prepared: list[Encoded] = field(default_factory=list)
@@ -129,7 +132,32 @@ class TrainerData:
         self._split = None
         if self.images is not None:
             self.images.revision = recorded.revision
+        if self._given_template is not None and recorded.revision < TURNS_REVISION:
+            self._share_template(self._given_template)
         return True
+
+    def make_adapter_stop(self, adapter: PeftConfig | None, datasets: list[DataLike]) -> None:
+        """An adapter cannot learn to stop at the end token of the user's own template, unless it trains that row."""
+        trains_tokens = any(getattr(adapter, name, None) for name in ("modules_to_save", "trainable_token_indices"))
+        if adapter is None or trains_tokens or self.options.chat_template is None or self.settings.seq2seq:
+            return
+        revision = (self.args.model_init_kwargs or {}).get("revision")
+        if (token := missing_stop(self.tokenizer, self.models[0].config.name_or_path, revision)) is None:
+            return
+        if any(map(is_prepared, datasets)):
+            self.warn_once(
+                f"The adapter will not stop: the prepared replies do not end with {token}, at which this model does. "
+                "Give the data itself, or end the template's replies with that token and prepare it again."
+            )
+            return
+        self._given_template = self.tokenizer.chat_template
+        end_replies_with(self.tokenizer, token)
+        self._share_template(self.tokenizer.chat_template)
+
+    def _share_template(self, template: str) -> None:
+        self.tokenizer.chat_template = template
+        if self.images is not None:
+            self.images.processor.chat_template = template
 
     def vocab_size(self) -> int:
         return min(map(vocabulary_size, self.models))
@@ -257,34 +285,34 @@ def _with_own_columns(encoded: Dataset, source: Dataset) -> Dataset:
     own = source.with_format(None).remove_columns([name for name in source.column_names if name in ours])
     if not own.column_names:
         return encoded
-    rows = column(encoded, "origin_number")
-    if not np.array_equal(rows, np.arange(len(own))) or own._indices is not None:
-        own = own.select(rows, keep_in_memory=True).flatten_indices(cache_file_name=scratch_file())
-    return concatenate_datasets([encoded, own], axis=1)
+    return _beside(encoded, own, column(encoded, "origin_number"))
 
 
 def _with_file_rows(encoded: Dataset, source: Source) -> Dataset:
     """The same for files. Their columns need not have one type each, so a row's are kept together as JSON."""
-    ours, path, schema = schema_of(encoded.column_names), scratch_file(), pa.schema([(FILE_ROW, pa.large_string())])
-    rows = (((printable(row.origin.source), row.origin.number, row.origin.unit), row.values) for row in source.rows())
-    place = ["origin_source", "origin_number", "origin_unit"]
+    ours = schema_of(encoded.column_names)
+    indices: dict[tuple[str, int, str], int] = {}
 
-    def texts() -> Iterator[str]:
-        at, text = None, ""
-        for batch in encoded.with_format("arrow", columns=place).iter(10_000):
-            for origin in zip(*(batch[name].to_pylist() for name in place), strict=True):
-                if origin != at:
-                    at, values = next((found for found in rows if found[0] == origin), (None, {}))
-                    text = json.dumps(own_columns(values, ours), default=str)
-                if at is None:
-                    raise PrefPadError(
-                        f"{source.name} changed while it was being read. Start again once it is written."
-                    )
-                yield text
+    def own_rows() -> Iterator[Columns]:
+        for index, row in enumerate(source.rows()):
+            indices.setdefault((printable(row.origin.source), row.origin.number, row.origin.unit), index)
+            yield {FILE_ROW: json.dumps(own_columns(row.values, ours), default=str)}
 
-    with writing_to(Path(path)):
-        write_arrow(Path(path), schema, ({FILE_ROW: text} for text in texts()))
-    return concatenate_datasets([encoded, Dataset.from_file(path)], axis=1)
+    with writing_to(path := Path(scratch_file())):
+        write_arrow(path, pa.schema([(FILE_ROW, pa.large_string())]), own_rows())
+    origins = zip(*(column(encoded, f"origin_{part}") for part in ("source", "number", "unit")), strict=True)
+    try:
+        rows = np.array([indices[origin] for origin in origins])
+    except KeyError:
+        raise PrefPadError(f"{source.name} changed while it was being read. Start again once it is written.") from None
+    return _beside(encoded, Dataset.from_file(str(path)), rows)
+
+
+def _beside(encoded: Dataset, own: Dataset, rows: np.ndarray) -> Dataset:
+    """Each encoded row with the one of `own` that `rows` names."""
+    if not np.array_equal(rows, np.arange(len(own))) or own._indices is not None:
+        own = own.select(rows, keep_in_memory=True).flatten_indices(cache_file_name=scratch_file())
+    return concatenate_datasets([encoded, own], axis=1)
 
 
 def _split_validation(

@@ -36,11 +36,7 @@ from prefpad.errors import PrefPadError
 from prefpad.models.weights import as_reference
 from prefpad.notices import say, warn
 from prefpad.objectives.base import GIVEN, Objective, Scored
-from prefpad.trainers.batches import (
-    KNOWN_KEYS,
-    Batch,
-    groups_of_batch,
-)
+from prefpad.trainers.batches import KNOWN_KEYS, Batch, groups_of_batch
 from prefpad.trainers.calls import answer_call, scores_by_calls
 from prefpad.trainers.config import Options
 from prefpad.trainers.data import column

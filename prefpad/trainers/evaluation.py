@@ -1,7 +1,8 @@
 """Evaluation: neighbouring batches share passes, and each still gets its loss and metrics from its own scores."""
 
 from collections.abc import Callable, Iterator, Mapping
-from itertools import groupby
+from functools import partial
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from prefpad import compat, ranks
 from prefpad.data.records import DataKind
 from prefpad.objectives.base import Objective, Scored
-from prefpad.trainers.batches import Batch, raise_errors_of
+from prefpad.trainers.batches import Batch, MicroBatch, raise_errors_of
 from prefpad.trainers.loaders import Loaders
 from prefpad.trainers.steps import Steps
 
@@ -33,7 +34,8 @@ class Evaluation:
         self.looks_ahead = looks_ahead
         self._window: list[Batch] = []  # batches that are scored together, when the first of them is asked for
         self._scores: list[Scored] | None = None
-        self._last_rows_and_loss: tuple[int, Tensor | None] = (0, None)
+        self._last_batch: Any = {}
+        self._last_loss: Tensor | None = None
 
     def loop(self, stock: Callable[[Any], EvalLoopOutput], loader: DataLoader[Any], prefix: str) -> EvalLoopOutput:
         trainer = self.trainer
@@ -41,8 +43,10 @@ class Evaluation:
         for runner in self.engines.runners:  # training has changed how much memory is free
             if runner.inference_plan is not None and not runner.inference_plan.hit_oom:
                 runner.inference_plan = None
-        if not trainer.args.eval_use_gather_object and objective.kind is DataKind.PAIRS:
-            trainer.gather_function = self._gather_both_sides  # the loop puts the Trainer's own back as it ends
+        gathers = {DataKind.PAIRS: self._gather_both_sides, DataKind.SUPERVISED: self._gather_samples}
+        if not trainer.args.eval_use_gather_object and objective.kind in gathers:
+            # The loop puts the Trainer's own back as it ends.
+            trainer.gather_function = partial(recursively_apply, gathers[objective.kind])
         self.engines.refresh_towers()
         watched = compat.overridden(trainer, *compat.BATCH_METHODS, "prediction_step")
         apart = watched or self.engines.uses_stock_trl or self.engines.why_trls_loss() or objective.aux_loss_enabled
@@ -62,7 +66,8 @@ class Evaluation:
         else:
             with self.engines.serving(fast=True):
                 prediction = stock()
-        self._last_rows_and_loss = len(batch.get("input_ids", ())), prediction[0]
+        self._last_batch = batch
+        self._last_loss = prediction[0]
         return prediction
 
     def score_rows(self, dataset: Dataset, loaders: Loaders) -> list[dict[str, list[float]]]:
@@ -105,21 +110,31 @@ class Evaluation:
             self._scores = [] if read is None else self.engines.learner().score(read, statistics=True)
         return self._scores[numbers[0]] if self._scores else None
 
-    def _gather_both_sides(self, data: Any) -> Any:
+    def _gather_both_sides(self, tensor: Tensor) -> Tensor:
         """accelerate trims a last batch to its number of pairs, but the batch has two rows for each."""
         accelerator = self.trainer.accelerator
-        rows, loss = self._last_rows_and_loss
+        rows = len(self._last_batch.get("input_ids", ()))
+        if not accelerator.gradient_state.end_of_dataloader or len(tensor) != rows or rows % 2 or self._is_loss(tensor):
+            return accelerator.gather_for_metrics(tensor)
+        pairs = accelerator.gather_for_metrics(torch.stack(tensor.chunk(2), dim=1))
+        return torch.cat([batch.transpose(0, 1).flatten(0, 1) for batch in pairs.split(rows // 2)])
 
-        def gather(tensor: Tensor) -> Tensor:
-            repeats = loss is not None and tensor.ndim == 1 and bool((tensor == loss).all())
-            if len(tensor) != rows or rows % 2 or repeats:
-                return accelerator.gather_for_metrics(tensor)
-            pairs = accelerator.gather_for_metrics(torch.stack(tensor.chunk(2), dim=1))
-            return torch.cat([batch.transpose(0, 1).flatten(0, 1) for batch in pairs.split(rows // 2)])
+    def _gather_samples(self, tensor: Tensor) -> Tensor:
+        """In SFT an example has any number of rows, so the ranks' batches differ in theirs."""
+        accelerator = self.trainer.accelerator
+        if not isinstance(self._last_batch, MicroBatch) or self._is_loss(tensor):
+            return accelerator.gather_for_metrics(tensor)
+        rows = _rows_of_examples(self._last_batch)
+        state = accelerator.gradient_state
+        if state.end_of_dataloader and state.remainder > 0:  # the rest are repeats, which fill the last batch up
+            rows = rows[: max(state.remainder - accelerator.process_index * len(rows), 0)]
+        parts = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(accelerator.num_processes)
+        return torch.cat([part[:count] for part, count in zip(parts, ranks.gather(sum(rows)), strict=True)])
 
-        if not accelerator.gradient_state.end_of_dataloader:
-            return accelerator.gather_for_metrics(data)
-        return recursively_apply(gather, data)
+    def _is_loss(self, tensor: Tensor) -> bool:
+        """The loop repeats a batch's loss for each example."""
+        loss = self._last_loss
+        return loss is not None and tensor.ndim == 1 and torch.allclose(tensor.to(loss), loss, 0, 0, equal_nan=True)
 
 
 def _by_group(scored: Scored, objective: Objective, *, generates: bool) -> list[dict[str, list[float]]]:
@@ -137,13 +152,14 @@ def _by_group(scored: Scored, objective: Objective, *, generates: bool) -> list[
     return rows
 
 
-def _with_turns_summed(samples: list[dict[str, list[float]]], batch: Any) -> list[dict[str, list[float]]]:
+def _rows_of_examples(batch: MicroBatch) -> list[int]:
     """In SFT each sample has a row of its own, and those of one example share the very object that is their origin."""
-    rows = []
-    for _, run in groupby(zip(batch.origins, samples, strict=True), key=lambda found: id(found[0])):
-        turns = [sample for _, sample in run]
-        rows.append({name: [sum(turn[name][0] for turn in turns)] for name in turns[0]})
-    return rows
+    return [len(list(run)) for _, run in groupby(batch.origins, id)]
+
+
+def _with_turns_summed(samples: list[dict[str, list[float]]], batch: Any) -> list[dict[str, list[float]]]:
+    spans = pairwise(accumulate(_rows_of_examples(batch), initial=0))
+    return [{name: [sum(turn[name][0] for turn in samples[a:b])] for name in samples[a]} for a, b in spans]
 
 
 class _LookingAhead:

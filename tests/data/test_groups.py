@@ -1,6 +1,7 @@
 """A prompt with all its replies, votes, weights, and an agent's trials."""
 
 import json
+from datetime import date
 
 import pytest
 from datasets import Dataset, IterableDataset
@@ -8,7 +9,9 @@ from datasets import Dataset, IterableDataset
 from prefpad import PrefPadError, load_pairs
 from prefpad.data import open_source
 from prefpad.data.counts import RowCounts
-from prefpad.data.records import Comparison, DataKind, Reading
+from prefpad.data.messages import Verbatim
+from prefpad.data.records import Comparison, DataKind, Origin, Reading, TextExample
+from prefpad.data.storage import spooled
 from tests.data.samples import INPUTS, ROW, assistant, converted, draw, examples, system, user, write
 
 GROUPS, PAIRS = DataKind.GROUPS, DataKind.PAIRS
@@ -262,3 +265,17 @@ def test_a_mixture_shares_out_whole_groups_with_their_votes_and_weights():
     train, test = (list(part.read_as(reading).examples(RowCounts())) for part in parts)
     found = [sorted((each.target, each.weight) for each in group.comparisons) for group in train + test]
     assert (len(train), sorted(found)) == (3, [[(0.5, 3)], *[[(0.5, 3), (1, 3), (1, 3)]] * 5])
+
+
+def test_what_waits_in_a_spool_comes_back_with_its_types():
+    values = {
+        "day": date(2024, 1, 2),
+        "raw": b"\xff\n",
+        3: (1.5, [None, True]),
+        "text": "\ud83d\né",
+        "cell": Verbatim("x"),
+    }
+    group = TextExample("Q", ("a", "b"), Origin("f", 1), row=values, comparisons=(Comparison(0, 1, 0.75),))
+    with spooled([b"", group]) as spool:
+        assert (spool[1], spool[1].row, spool[0]) == (group, values, b"")
+        assert spool[1].comparisons[0].target == 0.75 and type(spool[1].row["cell"]) is Verbatim

@@ -17,6 +17,10 @@ LAYOUTS = {
         (TALK[:1], TALK[1:]),
     ),
     "with a quality score": ({"messages": TALK, "score": 4.5}, (TALK[:1], TALK[1:])),
+    "with its first turn and a reward": (
+        {"instruction": "Q", "response": "A", "conversations": SHAREGPT, "reward": 2.5},
+        (TALK[:1], TALK[1:]),
+    ),
     "with a greeting": ({"messages": [assistant("Hi"), *TALK]}, ([assistant("Hi"), user("Q")], TALK[1:])),
     "ShareGPT": ({"system": "S", "conversations": SHAREGPT}, ([system("S"), user("Q")], TALK[1:])),
     "plain completion": ({"prompt": "The sky is", "completion": " blue."}, ("The sky is", " blue.")),
@@ -51,6 +55,28 @@ def test_undesirable_and_beaten_replies_are_counted_but_are_no_fault():
     ]:
         (found,), counts = examples(rows, DataKind.SUPERVISED, strict=True)
         assert (found.replies, counts.skipped.counts) == (("a",), {reason: 1})
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(1, 0), (True, False), (5, 1)])
+@pytest.mark.parametrize("listed", [True, False])
+def test_replies_that_tie_are_taken_once_if_they_have_the_top_score(right, wrong, listed):
+    scored = {"aba": [right] * 3, "cd": [wrong] * 2, "ef": [wrong, right]}
+    rows = [{"prompt": f"Q {texts}", "responses": list(texts), "scores": own} for texts, own in scored.items()]
+    if not listed:
+        rows = [
+            {"prompt": row["prompt"], "completion": text, "score": score}
+            for row in rows
+            for text, score in zip(row["responses"], row["scores"], strict=True)
+        ]
+    found, counts = examples(rows, DataKind.SUPERVISED)
+    assert [each.replies for each in found] == [("a",), ("b",), ("f",)]
+    assert counts.skipped.counts == {"repeated reply": 1, "tie": 1, "reply that another beats": 1}
+
+
+@pytest.mark.parametrize(("top", "kept"), [(1, "a"), (250, "ab")])
+def test_a_lone_reply_that_failed_is_not_imitated(top, kept):
+    rows = [{"prompt": "Q", "completion": "a", "reward": top}, {"prompt": "R", "completion": "b", "reward": 0}]
+    assert "".join(each.replies[0] for each in examples(rows, DataKind.SUPERVISED)[0]) == kept
 
 
 def test_a_row_with_nothing_to_learn_is_skipped():
@@ -93,6 +119,14 @@ def test_tools_and_images_of_any_turn_come_along():
 def test_what_cannot_be_trained_on_is_refused(row, complaint):
     with pytest.raises(PrefPadError, match=f"line 1: .*{complaint}"):
         examples([row], DataKind.SUPERVISED)
+
+
+@pytest.mark.parametrize("column", [{"label": "math"}, {"reward": 0.3}])
+def test_a_column_that_is_no_label_can_be_left_out_as_the_error_says(column):
+    rows = [{"messages": TALK, **column}]
+    with pytest.raises(PrefPadError, match="set `columns` to label="):
+        examples(rows, DataKind.SUPERVISED)
+    assert examples(rows, DataKind.SUPERVISED, columns="label=")[0][0].replies == (TALK[1:],)
 
 
 def test_any_column_can_be_the_text():

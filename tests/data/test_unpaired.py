@@ -9,6 +9,7 @@ from prefpad import PrefPadError, load_pairs
 from prefpad.cli import app
 from prefpad.data import open_source
 from prefpad.data.counts import RowCounts
+from prefpad.data.records import DataKind, Reading
 from prefpad.objectives.kto_weights import MOST_RATIO, Weights, suitable_weights, weight_ratio
 from tests.data.samples import assistant, system, user, write
 
@@ -82,9 +83,10 @@ def test_a_score_beside_the_label_still_makes_pairs_unless_labels_are_asked_for(
     rows = [{**PLAIN, "rating": 5}, {"prompt": "Q", "completion": " B", "label": False, "rating": 1}]
     assert load_pairs(write("a.jsonl", rows))["chosen"] == [" A"]
     assert "set `columns` to label=label" in notices()
-    for source in open_source("a.jsonl", columns="label=label"), open_source("a.jsonl").by_label():
+    for_kto = Reading(DataKind.UNPAIRED)
+    for source in open_source("a.jsonl", columns="label=label"), open_source("a.jsonl").read_as(for_kto):
         assert [each.label for each in source.examples(RowCounts())] == [True, False]
-    assert len(list(open_source("a.jsonl", columns="scores=rating").by_label().examples(RowCounts()))) == 1
+    assert len(list(open_source("a.jsonl", columns="scores=rating").read_as(for_kto).examples(RowCounts()))) == 1
 
 
 def test_pairs_far_down_an_unpaired_file_are_refused():

@@ -39,6 +39,8 @@ def log_of(trainer):
     trainer.train()
     trainer.evaluate()
     scores = [score for row in trainer.score_rows(trainer.eval_dataset) for score in row["score"]]
+    if "response_ids" in trainer.train_dataset.column_names:  # SFT, whose batches differ in their rows
+        scores += (trainer.predict(trainer.train_dataset).label_ids != -100).sum(axis=1).tolist()
     return [*trainer.state.log_history, *({"score": score} for score in scores)]
 
 

@@ -5,20 +5,23 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefpad import PrefPadError
+from prefpad.encode.settings import TURNS_REVISION, EncodeSettings
 from prefpad.models.tokenizers import use_chat_template
 from tests.encode.agents import tokenizer_for
 from tests.encode.samples import chat, trl_template, turns
 from tests.encode.test_every_template import NAMES, rendered
 from tests.tiny import tiny_model, tiny_tokenizer
-from tests.trainers.twins import build
+from tests.trainers.twins import build, parts_of
 
 
-@pytest.mark.parametrize(("adapter", "has_marker"), [(True, False), (True, True), (False, False)])
-def test_a_base_model_learns_to_chat_and_stops(saved, tmp_path, adapter, has_marker):
+@pytest.mark.parametrize(("adapter", "given"), [(True, "name"), (True, "model"), (True, "text"), (False, "name")])
+def test_a_base_model_learns_to_chat_and_stops(saved, tmp_path, adapter, given):
+    has_marker = given != "name"
     tokenizer = tokenizer_for("qwen2_5") if has_marker else tiny_tokenizer()
     tokenizer.chat_template = None
     base = saved("base", tiny_model(vocab_size=len(tokenizer)), tokenizer)
-    source = saved("instruct", tiny_model(), tokenizer_for("qwen2_5")) if has_marker else "qwen2_5"
+    source = saved("instruct", tiny_model(), tokenizer_for("qwen2_5")) if given == "model" else "qwen2_5"
+    source = trl_template(source) if given == "text" else source
     peft = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM") if adapter else None
     trainer = build(
         tmp_path / "run",
@@ -33,6 +36,14 @@ def test_a_base_model_learns_to_chat_and_stops(saved, tmp_path, adapter, has_mar
     inputs = tokenizer.apply_chat_template(turns("system:no", "why"), add_generation_prompt=True, return_tensors="pt")
     text = tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0])
     assert text.startswith("<|im_start|>system") and text.endswith("<|im_start|>assistant\nthe cat</s>")
+
+
+def test_an_earlier_run_of_an_adapter_resumes_with_the_template_as_it_was_given(tmp_path):
+    given = {"peft_config": LoraConfig(task_type="CAUSAL_LM")}
+    trainer = build(tmp_path, rows=[chat("why")], with_=given, chat_template=trl_template("qwen2_5"), self_check=False)
+    assert "<|im_end|>" not in trainer.processing_class.chat_template
+    assert parts_of(trainer).data.follow(EncodeSettings(revision=TURNS_REVISION - 1), 42)
+    assert trainer.processing_class.chat_template == trl_template("qwen2_5")
 
 
 def test_a_template_that_ends_where_the_model_stops_is_taken_as_it_is(saved):

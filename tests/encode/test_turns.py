@@ -47,6 +47,10 @@ def served(prompt, reply, tokenizer, render=None, **options):
 
     turns = [index for index, message in enumerate(reply) if message["role"] == "assistant"]
     found = [(ids(prompt + reply[:index], True), ids(prompt + reply[: index + 1], False)) for index in turns]
+    thought = tokenizer.encode("<|channel>thought\n<channel|>", add_special_tokens=False)
+    for context, whole in found:
+        if context[-len(thought) :] == thought:  # Gemma 4 serves it, and leaves it out of a reply
+            whole[: len(context) - len(thought)] = context
     return [(whole, common_prefix_length(context, whole)) for context, whole in found]
 
 
@@ -59,7 +63,7 @@ def expected(turns):
     return predictions((ids, range(start, len(ids))) for ids, start in turns)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gptoss", "qwen3_5_think", "gemma4", "glm5", "mistral_v3", "qwen2_5"])
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "qwen3_5_think", "gemma4_v10", "glm5", "mistral_v3", "qwen2_5"])
 def test_a_plain_conversation_gets_the_ids_of_each_turn(name):
     assert_gets_the_ids_of_each_turn(name)
 
@@ -100,6 +104,15 @@ def test_reasoning_is_scored_in_its_own_turn_and_left_out_of_later_ones(name, re
     pair, counts = encoded(row(ASK, reply, [answer("Say9", "Think9")], tools=True), tokenizer)
     assert predictions(pair.samples(0)) == expected(served(ASK, reply, tokenizer, tools=TOOLS))
     assert "Think1" not in tokenizer.decode(pair.samples(0)[-1][0]) and "turn by turn" in counts.remarks.describe()
+
+
+def test_only_a_model_that_generates_gets_the_empty_thought_of_its_prompt(tmp_path):
+    tokenizer = tokenizer_for("gemma4_v10")
+    source = open_source(write_rows(tmp_path / "a.jsonl", [row(ASK, PLAIN[:1], SHORT)]))
+    for by_turn in (False, True):
+        (stored,) = prepare_cached(source, tokenizer, EncodeSettings(by_turn=by_turn)).dataset
+        assert tokenizer.decode(stored["prompt_ids"]).endswith("<|channel>thought\n<channel|>") == by_turn
+        assert tokenizer.decode(stored["chosen_ids"]) == "Say1<turn|>\n"
 
 
 def test_a_cure_does_not_put_reasoning_into_a_history_that_is_served_without_it():
@@ -211,7 +224,7 @@ def test_a_folder_for_one_task_is_refused_by_the_other_only_if_turns_matter(tmp_
     assert (
         len(open_prepared(tmp_path / "qwen2_5", tokenizer_for("qwen2_5"), EncodeSettings(by_turn=False)).dataset) == 1
     )
-    with pytest.raises(PrefPadError, match="several turns, which `--task reward` encodes"):
+    with pytest.raises(PrefPadError, match="`--task reward` encodes the turns"):
         open_prepared(tmp_path / "qwen3", tokenizer_for("qwen3"), EncodeSettings(by_turn=False))
 
 

@@ -70,7 +70,7 @@ def as_the_template_writes(tokenizer, message, tools):
             context = prompt if text.startswith(prompt) else prompt.removesuffix("<|channel>thought\n<channel|>")
             thinks_unasked = context != prompt and "reasoning_content" in message
             if text.startswith(context) and all(piece in text[len(context) :] for piece in pieces(message)):
-                return None if thinks_unasked else (context, text[len(context) :])
+                return None if thinks_unasked else (prompt, text[len(context) :])
     if prompt.rstrip().endswith("<think>") and message.keys() == {
         "content",
         "reasoning_content",

@@ -133,6 +133,12 @@ def test_score_on_groups_has_the_records_of_their_pairs_and_says_how_often_the_b
             {"group_loss": "pairs"},
             {"eval_accuracy": r"accuracy (\S+)%", "eval_best_first": r"first in (\S+)%"},
         ),
+        (
+            "DPO",
+            RANKED,
+            {"group_loss": "pairs", "ld_alpha": 0.2},
+            {"eval_rewards/best_first": r"first in (\S+)%"},
+        ),
     ],
 )
 def test_score_reads_the_data_as_its_run_did_and_agrees_with_its_evaluation(kind, rows, settings, figures):
@@ -141,10 +147,12 @@ def test_score_reads_the_data_as_its_run_did_and_agrees_with_its_evaluation(kind
     data = write("a.jsonl", rows)
     config = getattr(prefpad, f"PrefPad{kind}Config")("run", use_cpu=True, bf16=False, report_to="none", **settings)
     model = tiny_model(task="reward") if kind == "Reward" else tiny_model()
-    trainer = getattr(prefpad, f"PrefPad{kind}Trainer")(
-        model, args=config, train_dataset=data, eval_dataset=data, processing_class=tokenizer
-    )
-    logged = trainer.evaluate()
+    given = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer}
+    if kind == "DPO":
+        tiny_model(seed=1).save_pretrained("reference")
+        given["ref_model"] = type(model).from_pretrained("reference")
+    trainer = getattr(prefpad, f"PrefPad{kind}Trainer")(model, args=config, **given)
+    logged = trainer.evaluate() | trainer.state.log_history[-1]
     trainer.save_model("run")
     words = ["score", data, "--model", "run", "--html", "a.html"]
     summary = CliRunner().invoke(app, words, catch_exceptions=False).stderr

@@ -245,6 +245,27 @@ def test_evaluation_counts_each_pair_once_and_finds_the_best_reply(tmp_path, tas
     assert rewards == [pytest.approx(sorted(s), abs=1e-4) for s in alone]
 
 
+def test_replies_that_tie_for_the_top_share_it(tmp_path):
+    """Before training the model is its own reference, so all rewards are 0."""
+    trainer = ours(tmp_path, with_={"ref_model": tiny_model()}, group_loss="pairs")
+    assert one_step(trainer)[2]["rewards/best_first"] == pytest.approx((1 / 3 + 2 / 5 + 1 / 2 + 1 / 4) / 4)
+
+
+def test_a_loss_fn_gets_the_columns_of_votes_that_stand_apart(tmp_path):
+    """The later rows outvote the first, so the pairs no longer follow their rows' order."""
+    votes = [("Q", " a", " b"), ("R", " a", " b"), ("Q", " b", " a"), ("Q", " b", " a")]
+    rows = [{"prompt": q, "chosen": a, "rejected": b, "id": n} for n, (q, a, b) in enumerate(votes)]
+    seen = set()
+
+    def loss_fn(pairs):
+        seen.update(row["id"] for row in pairs.rows)
+        return pairs.rejected.logps - pairs.chosen.logps
+
+    given = {"train_dataset": str(write_rows(tmp_path / "votes.jsonl", rows)), "loss_fn": loss_fn}
+    one_step(build(tmp_path / "run", with_=given, soft_labels=True))
+    assert seen == {1, 2}
+
+
 def test_a_group_costs_its_tree_and_the_log_says_what_that_would_save(tmp_path, notices):
     ours(tmp_path)
     assert '`group_loss="pairs"` would compute each prompt and each reply once, and save about' in notices()

@@ -277,6 +277,26 @@ def test_a_history_that_is_longer_than_a_usual_pass_is_still_computed_once(tmp_p
     assert 2100 < logged(trainer, "tokens/computed")[0] < 2400
 
 
+def test_held_out_trials_are_of_other_tasks_than_those_that_are_trained_on(tmp_path):
+    rules = [{"role": "system", "content": "no"}]
+    rows = [
+        {"task_id": task, "messages": rules + conversation(word), "reward": float(word == "cat")}
+        for task in range(5)
+        for word in ("cat", "dog", "mat")
+    ]
+    trainer = forgetful(tmp_path, "dpo", rows, validation_pairs=2, self_check=False)
+    held, kept = (set(data["task_id"]) for data in (trainer.eval_dataset, trainer.train_dataset))
+    assert (len(held), len(kept)) == (1, 4)
+
+
+def test_compute_metrics_gets_every_turn_of_sft(tmp_path):
+    seen = []
+    rows = [{"messages": chat} for chat in CHATS]
+    given = {"eval_dataset": Dataset.from_list(rows), "compute_metrics": lambda found: seen.append(found) or {}}
+    forgetful(tmp_path, "sft", rows, with_=given, per_device_eval_batch_size=3, self_check=False).evaluate()
+    assert len(seen[0].predictions) == len(seen[0].label_ids) == sum(map(len, CHATS)) // 2
+
+
 def test_sft_refuses_an_encoder_decoder(tmp_path):
     with pytest.raises(PrefPadError, match="SFT trains decoders"):
         build(tmp_path, "sft", family="t5", rows=completions())

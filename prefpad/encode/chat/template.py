@@ -27,6 +27,7 @@ from prefpad.encode.chat.forms import (
 )
 from prefpad.encode.settings import EncodeSettings, Frame
 from prefpad.errors import PrefPadError
+from prefpad.notices import say
 
 Switches = tuple[tuple[str, bool | str], ...]
 
@@ -110,6 +111,10 @@ class Template:
         chat = Chat([])
         talks = ([_ASK, _ANSWER, _ASK, _ANSWER], [_SYSTEM, _ASK, _ANSWER], [_ASK, _ANSWER, _RESULT, _ANSWER])
         return "".join(self._probe(self.form(chat), talk, chat) for talk in talks)
+
+    def writes_a_reply(self) -> bool:
+        """False for one that refuses a bare question and answer, whose `reply_ending` is then not known."""
+        return "probeAnswer" in self._probe(self.form(Chat([])), [_ASK, _ANSWER], Chat([]))
 
     def reply_ending(self) -> str:
         """What the template writes after the last reply."""
@@ -257,6 +262,7 @@ def end_replies_with(tokenizer: Tokenizer, token: str) -> None:
     source = tokenizer.chat_template
     several = isinstance(source, dict)
     tokenizer.chat_template = {name: changed(text) for name, text in source.items()} if several else changed(source)
+    say(f"The chat template is changed to end each reply with {token}, at which this model stops.")
 
 
 @cache

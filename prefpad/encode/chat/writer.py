@@ -26,6 +26,7 @@ TYPED_MARKER = "with a turn marker or EOS inside a message, which stays text"
 REWRITTEN = "with the prompt as the model reads it before it answers, though the chat template rewrites it afterwards"
 # A variable such as enable_thinking, where the template tests it or gives it a default.
 _SWITCH = re.compile(r"\b(?:(?:if|and|or|not) (\w*thinking)\b(?![.(])|(?<![.\w])(\w*thinking) ?(?:is |\| ?default))")
+_EMPTY_THOUGHT = re.compile(r"(<think>|<\|channel>thought)\s*(</think>|<channel\|>)\s*\Z")
 LEAVES_OUT = " leaves out: "  # in a reason for skipping, this stands between the template and the cure
 _FOR_TOOLS = "set `chat_template` to one that supports tools"
 _OTHERWISE = {
@@ -49,12 +50,14 @@ class Draft:
     dropped_content: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     rewrites_history: bool = False  # whether a turn reads otherwise here than when it is served, if that was asked
+    follows_empty_thought: bool = False  # whether the served prompt ends in one that the template then leaves out
 
 
 class ChatWriter:
     def __init__(self, renderer: Renderer, settings: EncodeSettings, source: str | None = None) -> None:
         """`source` is a template to use in place of the tokenizer's."""
         self._mends = settings.revision != EARLIER_REVISION
+        self._as_served = settings.splits_turns
         tokenizer = renderer.tokenizer
         self._template = Template(tokenizer, (source or tokenizer.chat_template) if renderer.templated else None)
         self._markers = Markers(self._template)
@@ -85,6 +88,9 @@ class ChatWriter:
             checker = cure.checker
             used = cure.chat
             notes.append(cure.note)
+        served = _after_empty_thought(written)
+        if served and self._as_served:
+            written = served
         reasons = {loss: f"without {self._adviser.explain(loss, chat, written.lost)}" for loss in written.lost}
         if written.emptied:
             raise TemplateRefusedError(f"a reply would be empty {reasons[written.emptied]}")
@@ -95,6 +101,7 @@ class ChatWriter:
         if reasons and self._mends:
             raise TemplateRefusedError(f"would be trained {'; and '.join(reasons.values())}")
         draft = Draft(written.prompt, written.sides, written.scored, chat.escaped, list(reasons.values()), notes)
+        draft.follows_empty_thought = served is not None
         draft.rewrites_history = by_turn and not self._keeps_history(chat, used, checker, written.sides)
         return draft
 
@@ -107,6 +114,22 @@ class ChatWriter:
                 if not side.startswith(served) or not checker.closes(turn, side):
                     return False
         return True
+
+
+def _after_empty_thought(written: Written) -> Written | None:
+    """The sides with the empty thought that ends their prompt, as in Gemma 4. None unless each lacks only that."""
+    if GENERATION_PROMPT not in written.lost or not (thought := _EMPTY_THOUGHT.search(written.prompt)):
+        return None
+    at = thought.start()
+    rests = [side[at:] for side in written.sides if side.startswith(written.prompt[:at])]
+    if len(rests) < len(written.sides) or any(rest.lstrip().startswith(thought.groups()) for rest in rests):
+        return None
+    return replace(
+        written,
+        sides=[written.prompt + rest for rest in rests],
+        scored=[None if mask is None else np.insert(mask, at, [False] * len(thought[0])) for mask in written.scored],
+        lost=[loss for loss in written.lost if loss != GENERATION_PROMPT],
+    )
 
 
 def as_messages(text: Text) -> list[Message]:
