@@ -109,7 +109,9 @@ class VisionShape:
 
     @property
     def config(self) -> dict[str, Any]:
-        text, width, layers = self.text, self.tower_width, self.tower_layers
+        text = self.text
+        width = self.tower_width
+        layers = self.tower_layers
         third = text["head_dim"] // 6
         rope = {
             "rope_type": "default",

@@ -47,7 +47,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--pass-tokens", type=int, default=4096)
     args = parser.parse_args()
-    source, tokenizer = open_source(args.source).pairs_only(), AutoTokenizer.from_pretrained(args.model)
+    source = open_source(args.source).pairs_only()
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokens = np.array(prepare_cached(source, tokenizer, EncodeSettings()).dataset["tokens"])
     for ranks, shape, balanced in product(RANKS, SHAPES, (False, True)):
         steps = [one_step(tokens, ranks, shape, n, args.pass_tokens, balanced=balanced) for n in range(args.steps)]

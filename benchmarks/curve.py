@@ -14,7 +14,8 @@ class StepClock(TrainerCallback):
     """Keeps the seconds of training that had passed at each evaluation."""
 
     def __init__(self) -> None:
-        self.seconds, self.at_step = 0.0, {0: 0.0}
+        self.seconds = 0.0
+        self.at_step = {0: 0.0}
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         self.since = side.now()

@@ -17,7 +17,8 @@ def stock_trainer(kind: type, model: Any, train_dataset: Dataset, **given: Any) 
 
     Both sides of a pair get one width here, as the trainers would give them before they run the model.
     """
-    collate, rows = PrefPadCollator(given["processing_class"]), []
+    collate = PrefPadCollator(given["processing_class"])
+    rows = []
     for batch in (collate([row]) for row in train_dataset):
         batch["labels"] = batch["input_ids"].where(batch.pop("completion_mask") == 1, -100)
         sides = enumerate(("chosen", "rejected"))

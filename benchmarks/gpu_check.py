@@ -25,8 +25,14 @@ from gpu_worker import ROOT, Card, GpuTest, Result, Status, Worker, WorkerEnded
 
 # These deadlines are in seconds from the start, so time that one part leaves goes to the next. The last of them leaves
 # 15 seconds of the 8 minutes for ending the processes.
-LARGE_MODEL_ENDS, TEXT_ENDS, SPEED_ENDS, PARITY_ENDS, ALL_ENDS = 190, 280, 330, 415, 465
-SIDE_SECONDS, TEST_SECONDS, SLOW_TEST_SECONDS = 90, 45, 120
+LARGE_MODEL_ENDS = 190
+TEXT_ENDS = 280
+SPEED_ENDS = 330
+PARITY_ENDS = 415
+ALL_ENDS = 465
+SIDE_SECONDS = 90
+TEST_SECONDS = 45
+SLOW_TEST_SECONDS = 120
 RESTART_SECONDS = 60  # a test may have to wait this long for its process to import everything
 
 CACHES = {
@@ -116,7 +122,8 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=folder, help="The folder for report.md and log.txt.")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
-    report, environment = Report(args.output), offline_environment(args.tiny)
+    report = Report(args.output)
+    environment = offline_environment(args.tiny)
     print(f"The report goes to {report.path}, and all other output to {report.log.name} beside it.\n", flush=True)
 
     # With several cards in sight, transformers would spread each batch over them.

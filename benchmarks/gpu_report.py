@@ -8,12 +8,15 @@ from typing import NamedTuple
 from contenders import BEST, DEFAULT, LATER, OURS, TUNED
 from gpu_worker import Card, Result, Status
 
-SPEED, PARITY, OTHERS = "1. Speed and memory", "2. Equal losses and gradients", "3. Other GPU tests"
+SPEED = "1. Speed and memory"
+PARITY = "2. Equal losses and gradients"
+OTHERS = "3. Other GPU tests"
 
 
 class Report:
     def __init__(self, folder: Path) -> None:
-        self.path, self.log = folder / "report.md", folder / "log.txt"
+        self.path = folder / "report.md"
+        self.log = folder / "log.txt"
         self.parts: dict[str, dict[str, Result]] = {SPEED: {}, PARITY: {}, OTHERS: {}}
         self.sides: dict[str, dict[str, Result]] = {}
         self.notes: list[str] = []
@@ -100,13 +103,15 @@ def _speed_rows(model: str, measured: dict[str, Result]) -> list[list[str]]:
         best = max(tuned, key=rates.__getitem__)
         alone = "the only tuned side that ran" if len(tuned) < len(TUNED) else ""
         note = ", ".join(filter(None, [best, sides[best].note, alone]))
-        sides[BEST], rates[BEST] = replace(sides[best], note=note), rates[best]
+        sides[BEST] = replace(sides[best], note=note)
+        rates[BEST] = rates[best]
     if OURS in rates:
         sides[LATER] = replace(sides[OURS], note="it reuses the reference's scores")
         rates[LATER] = Rate.of(sides[OURS], "later_")
     rows = []
     for name, result in sorted(sides.items(), key=lambda entry: entry[0].startswith(OURS)):
-        figures, note = result.figures, _first_line(result.note)
+        figures = result.figures
+        note = _first_line(result.note)
         if not figures:
             rows.append([model, name, *[""] * 6, ": ".join(filter(None, [result.status, note]))])
             continue

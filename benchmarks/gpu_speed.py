@@ -94,7 +94,8 @@ def memory_is_free() -> bool:
 
 
 def main() -> None:
-    connection, tiny = connect(), "--tiny" in sys.argv
+    connection = connect()
+    tiny = "--tiny" in sys.argv
     card = find_card(tiny)
     if isinstance(card, str):
         connection.send(card)

@@ -46,7 +46,8 @@ def most_valuable_first(items: list[pytest.Item]) -> list[GpuTest]:
     cases: Counter[str] = Counter()
     ranked = []
     for item in items:
-        marks, function = {mark.name for mark in item.iter_markers()}, item.nodeid.partition("[")[0]
+        marks = {mark.name for mark in item.iter_markers()}
+        function = item.nodeid.partition("[")[0]
         cases[function] += 1
         test = GpuTest(item.nodeid, parity="parity" in marks, slow="real_gpu" in marks)
         ranked.append(((test.slow, cases[function]), test))

@@ -68,7 +68,8 @@ class Worker:
 
     def __init__(self, script: str, arguments: list[str], environment: dict[str, str], log: Path) -> None:
         self.command = [sys.executable, str(Path(__file__).parent / script), *arguments]
-        self.environment, self.log = environment, log
+        self.environment = environment
+        self.log = log
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self, deadline: float) -> Any:
@@ -108,7 +109,8 @@ class Worker:
 
     def stop(self) -> None:
         """Kill the child and all that it has started, which may be in other process groups."""
-        process, self.process = self.process, None
+        process = self.process
+        self.process = None
         if process is None:
             return
         family = []

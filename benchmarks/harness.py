@@ -71,7 +71,8 @@ def sample(source: str, model: str, count: int, size: int, *, whole_prompts: boo
     """
     pairs = list(open_source(source).pairs_only().examples(counts := RowCounts()))
     encoder = Encoder(AutoTokenizer.from_pretrained(model), EncodeSettings(overlong="drop", as_chat=False))
-    rows, texts = [], []
+    rows = []
+    texts = []
     for pair in pairs:
         for encoded in encoder.encode([pair], counts):
             rows.append(to_row(encoded))
@@ -181,7 +182,8 @@ def save(args: argparse.Namespace, name: str, results: dict[str, Any]) -> dict[s
 def run_alone(job: Job, script: str = "side.py") -> dict[str, Any]:
     """What a script measures for a job, in a process of its own. The script hands its function to `side.serve`."""
     with tempfile.TemporaryDirectory() as folder:
-        given, found = Path(folder, "job.json"), Path(folder, "result.json")
+        given = Path(folder, "job.json")
+        found = Path(folder, "result.json")
         given.write_text(json.dumps(job))
         command = [sys.executable, str(Path(__file__).with_name(script)), str(given), str(found)]
         environment = {**MALLOC, **os.environ, "PREFPAD_CACHE": folder, "HF_HUB_DISABLE_TELEMETRY": "1"}

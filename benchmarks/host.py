@@ -31,7 +31,8 @@ BATCH_SIZES = (4, 32)
 
 
 def race(trl: Callable[[], Any], prefpad: Callable[[], Any], args: argparse.Namespace) -> dict[str, Any]:
-    clock, sides = CLOCKS[args.clock], [("trl", trl), ("prefpad", prefpad)]
+    clock = CLOCKS[args.clock]
+    sides = [("trl", trl), ("prefpad", prefpad)]
     seconds: dict[str, list[float]] = {"trl": [], "prefpad": []}
     for _ in range(args.repeats):
         for name, work in sides:
@@ -68,7 +69,8 @@ def collating(rows: list[Any], tokenizer: Any, size: int, args: argparse.Namespa
     ours = PrefPadCollator(tokenizer, max_length=None)
     theirs = DataCollatorForPreference(ours.pad_token_id)
     for batch in batches:
-        expected, found = theirs(batch), ours(batch)
+        expected = theirs(batch)
+        found = ours(batch)
         if expected.keys() != found.keys() or not all(found[key].equal(expected[key]) for key in expected):
             raise SystemExit("The batches differ from TRL's, so the times would not compare.")
     return race(lambda: sum(map(len, map(theirs, batches))), lambda: sum(map(len, map(ours, batches))), args)
@@ -84,7 +86,8 @@ def main() -> None:
     args = parser.parse_args()
 
     datasets.disable_progress_bars()
-    tokenizer, pairs = AutoTokenizer.from_pretrained(args.model), load_pairs(args.file)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    pairs = load_pairs(args.file)
     # In memory, `map` stores nothing that a later repeat could reuse.
     pairs = datasets.Dataset.from_dict(pairs[: args.pairs], features=pairs.features)
     with tempfile.TemporaryDirectory() as folder:

@@ -25,12 +25,16 @@ WORDS = "the a red blue small large dog cat tree house stands sits near behind o
 def compare(args: argparse.Namespace, name: str, folder: str) -> dict[str, Any]:
     own: harness.Job
     if name == "smolvlm":
-        args.model, args.random_weights = SMOLVLM, None
-        rows, own = synthetic.image_rows(args.pairs, WORDS), {"processor": {"size": {"longest_edge": 1024}}}
+        args.model = SMOLVLM
+        args.random_weights = None
+        rows = synthetic.image_rows(args.pairs, WORDS)
+        own = {"processor": {"size": {"longest_edge": 1024}}}
     else:
-        args.model, args.random_weights = folder, "own"
+        args.model = folder
+        args.random_weights = "own"
         synthetic.save_tokenizer(folder)
-        rows, own = synthetic.image_rows(args.pairs), {"processor": None, "config": QWEN3_VL_QUARTER.config}
+        rows = synthetic.image_rows(args.pairs)
+        own = {"processor": None, "config": QWEN3_VL_QUARTER.config}
     jobs = {DEFAULT: harness.job(args, "trl", rows) | own, OURS: harness.job(args, "prefpad", rows, epochs=2) | own}
     runs = harness.run_in_turn(jobs, args.repeats)
     runs[LATER] = {**runs[OURS], "pairs_per_second": runs[OURS].pop("later_pairs_per_second")}

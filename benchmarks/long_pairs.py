@@ -68,7 +68,8 @@ def peak_of_step(trainer: DPOTrainer, share: float, tokens: int) -> int | None:
 
 def longest(peak: Callable[[int], int | None], tokens: int) -> tuple[int, int]:
     """The most tokens that fit, to within 4%, and their peak."""
-    fits, fails = (0, 0), None
+    fits = (0, 0)
+    fails = None
     while fails is None or fails > 1.04 * fits[0] + 1:
         if (found := peak(tokens)) is None:
             fails = tokens
@@ -82,7 +83,8 @@ class Side:
     """A trainer under the limit. It is built anew after running out, since TRL's offloading then keeps tensors."""
 
     def __init__(self, args: argparse.Namespace, name: str, folder: str) -> None:
-        self.build, self.spare = partial(build, args, name, folder), args.spare_mib * 2**20
+        self.build = partial(build, args, name, folder)
+        self.spare = args.spare_mib * 2**20
         self.trainer: DPOTrainer | None = None
 
     def peak(self, share: float, tokens: int) -> int | None:
@@ -102,7 +104,8 @@ class Side:
 
 
 def measure(args: argparse.Namespace, name: str, folder: str) -> None:
-    side, state = Side(args, name, folder), 2 * args.hidden
+    side = Side(args, name, folder)
+    state = 2 * args.hidden
     for shape, share in PROMPT_SHARES.items():
         tokens, peak = longest(partial(side.peak, share), int(side.spare / state / 20))
         found = {"tokens": tokens, "hidden states for each token": round(peak / state / max(tokens, 1), 1)}

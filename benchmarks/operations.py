@@ -31,10 +31,12 @@ class Count(TrainerCallback):
 
     def __init__(self) -> None:
         self.device = import_module("tests.simcuda.state").state
-        self.launches, self.syncs = Counter[str](), Counter[str]()
+        self.launches = Counter[str]()
+        self.syncs = Counter[str]()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.launches, self.syncs = self.device.launches(), self.device.syncs()
+        self.launches = self.device.launches()
+        self.syncs = self.device.syncs()
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self.launches = self.device.launches() - self.launches
@@ -56,14 +58,16 @@ def count(args: Namespace, library: str, layers: int, **settings: Any) -> Count:
 
 
 def main() -> None:
-    args, results = harness.parser(__doc__, repeats=False).parse_args(), {}
+    args = harness.parser(__doc__, repeats=False).parse_args()
+    results = {}
     if "tests.simcuda.state" not in sys.modules:
         sys.exit("Only the simulated device counts launches: python -m tests.simcuda python benchmarks/operations.py")
     args.dtype = "bfloat16"
     for name, (library, settings) in SIDES.items():
         shallow, deep = (count(args, library, layers, **settings) for layers in (2, 4))
         added = deep.launches - shallow.launches
-        launches, syncs = (deep.launches.total() - shallow.launches.total()) / 2, deep.syncs.total()
+        launches = (deep.launches.total() - shallow.launches.total()) / 2
+        syncs = deep.syncs.total()
         by_operator = {operator: number / 2 for operator, number in added.most_common()}
         results[name] = {"launches for each layer": launches, "host syncs": syncs, "by operator": by_operator}
     harness.save(args, "operations", {"sides": results})

@@ -124,7 +124,8 @@ def _bars(axes: Any, spreads: dict[str, dict[str, float]], colours: Any, form: s
 
 
 def _model(report: dict[str, Any]) -> str:
-    name, size = report["model"].rpartition("/")[2], report.get("random_weights")
+    name = report["model"].rpartition("/")[2]
+    size = report.get("random_weights")
     return name if size is None else "random " + {"own": name, "1b": "Llama 1B", "8b": "Llama 8B"}.get(size, size)
 
 

@@ -46,7 +46,8 @@ Scoring = Callable[[Path], list[float]]
 
 def candidates(args: argparse.Namespace) -> list[dict[str, Any]]:
     pairs = sorted(open_source(args.data).examples(RowCounts()), key=lambda pair: len(spelled(pair.prompt)))
-    replies, chance = [spelled(reply).strip() for pair in pairs for reply in pair.replies], random.Random(0)
+    replies = [spelled(reply).strip() for pair in pairs for reply in pair.replies]
+    chance = random.Random(0)
     prompts = [pairs[int((at + 0.5) * len(pairs) / args.prompts)].prompt for at in range(args.prompts)]
     chats = [as_turns(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
     return [{"prompt": chat, "replies": chance.sample(replies, args.k)} for chat in chats]
@@ -57,7 +58,8 @@ def plain(model: Any, tokenizer: Any, size: int, path: Path) -> list[float]:
     rows = map(json.loads, path.read_text().splitlines())
     chats = [[*row["prompt"], {"role": "assistant", "content": reply}] for row in rows for reply in row["replies"]]
     ids = tokenizer.apply_chat_template(chats, return_dict=False)
-    order, scores = np.argsort([*map(len, ids)]), np.zeros(len(ids))
+    order = np.argsort([*map(len, ids)])
+    scores = np.zeros(len(ids))
     for part in (order[start : start + size] for start in range(0, len(ids), size)):
         batch = tokenizer.pad({"input_ids": [ids[at] for at in part]}, return_tensors="pt").to(model.device)
         scores[part] = model(**batch, use_cache=False).logits[:, 0].float().cpu().numpy()
@@ -71,7 +73,9 @@ def packed(judge: SavedModelScorer, encoder: Encoder, path: Path) -> list[float]
 
 
 def speed(args: argparse.Namespace, folder: Path, tokenizer: Any) -> None:
-    rows, data, warm_up = candidates(args), folder / "candidates.jsonl", folder / "first.jsonl"
+    rows = candidates(args)
+    data = folder / "candidates.jsonl"
+    warm_up = folder / "first.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     warm_up.write_text(json.dumps(rows[0]))
     torch.manual_seed(0)
@@ -82,7 +86,8 @@ def speed(args: argparse.Namespace, folder: Path, tokenizer: Any) -> None:
     start = time.perf_counter()
     judge.prepare()
     self_check = time.perf_counter() - start
-    encoder, model = Encoder(tokenizer, EncodeSettings(max_length=None)), model.to(judge.device)
+    encoder = Encoder(tokenizer, EncodeSettings(max_length=None))
+    model = model.to(judge.device)
     sides: dict[str, Scoring] = {f"transformers, batch {n}": partial(plain, model, tokenizer, n) for n in args.batches}
     sides["prefpad"] = partial(packed, judge, encoder)
     rates: dict[str, list[float]] = {name: [] for name in sides}
@@ -117,14 +122,16 @@ def memory(args: argparse.Namespace, folder: Path, tokenizer: Any) -> None:
     config = LlamaConfig(vocab_size=len(tokenizer), num_labels=1, pad_token_id=tokenizer.pad_token_id, **sizes)
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     words = sorted({word for row in candidates(args) for reply in row["replies"] for word in reply.split()})
-    data, chance = folder / "candidates.jsonl", random.Random(0)
+    data = folder / "candidates.jsonl"
+    chance = random.Random(0)
     for count in (args.memory // 100, args.memory):
         with data.open("w") as file:
             for _ in range(count // args.k):
                 prompt, *replies = (" " + " ".join(chance.choices(words, k=6)) for _ in range(args.k + 1))
                 print(json.dumps({"prompt": prompt, "replies": replies}), file=file)
         outputs = ["-o", folder / f"pairs-{count}.jsonl", "--scores", folder / f"scores-{count}.jsonl"]
-        start, command = time.perf_counter(), [sys.executable, "-m", "prefpad", "rank", data, "--model", folder]
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "prefpad", "rank", data, "--model", folder]
         peak = 0
         with psutil.Popen([*map(str, command + outputs)]) as child:
             while child.poll() is None:  # the system's own record of the peak would start at this process's size

@@ -90,7 +90,8 @@ def measure(path: Path, count: int, call: str) -> tuple[float, int, int]:
     if call == "load_pairs":
         import datasets  # noqa: F401
     logger.setLevel("WARNING")
-    process, done = psutil.Process(), Event()
+    process = psutil.Process()
+    done = Event()
     samples = [process.memory_info()]
 
     def watch() -> None:

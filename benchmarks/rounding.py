@@ -50,9 +50,11 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=12)
     parser.add_argument("--spread", type=float, default=0.02, help="The standard deviation of random weights.")
     args = parser.parse_args()
-    args.dtype, args.repeats = "bfloat16", 1
+    args.dtype = "bfloat16"
+    args.repeats = 1
     with exit_on_error():
-        tokenizer, counts = AutoTokenizer.from_pretrained(args.model), RowCounts()
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        counts = RowCounts()
         rows = harness.sample(args.data, args.model, args.pairs, args.batch_size).shuffled
         read = open_source(Dataset.from_list(rows)).pairs_only().examples(counts)
         pairs = [encoded.fitted for encoded in Encoder(tokenizer, EncodeSettings()).encode(read, counts)]
@@ -61,7 +63,8 @@ def main() -> None:
     job["config"] = {**job["config"], "initializer_range": args.spread}
     model = build_model(job, reward=False).to("cuda" if CUDA else "cpu")
     scorer = Scorer(model, TokenHead(fastest_head), tokenizer.pad_token_id or 0)
-    rounded, replies = token_scores(scorer, batches), [row for batch in batches for row in samples_of(batch)]
+    rounded = token_scores(scorer, batches)
+    replies = [row for batch in batches for row in samples_of(batch)]
     with torch.no_grad(), training_only(model.to(torch.float32), (), kernels=False):
         exact = torch.cat([scorer.head.alone(model, row, scorer.device).values for row in replies]).cpu().numpy()
     reply = np.repeat(np.arange(len(replies)), [len(row.targets) for row in replies])

@@ -27,7 +27,8 @@ def main() -> None:
     rows = load_pairs(args.data).shuffle(seed=0).to_list()
     if len(rows) <= args.held_out:
         raise PrefPadError(f"{args.data} has {len(rows)} pairs, which leaves none to train on. Lower --held-out.")
-    held_out, rows = rows[: args.held_out], rows[args.held_out :]
+    held_out = rows[: args.held_out]
+    rows = rows[args.held_out :]
     settings = {"learning_rate": args.learning_rate, "eval_steps": args.eval_steps}
     curves = {
         name: harness.run_alone({**harness.job(args, library, rows, **settings), "held_out": held_out}, "curve.py")
@@ -36,7 +37,8 @@ def main() -> None:
     sizes = {"data": Path(args.data).name, "pairs": len(rows), "held_out": len(held_out)}
     harness.save(args, "same-training", {**sizes, **settings, "sides": curves})
     plots.draw_all(args.output)
-    stock, ours = curves["TRL"], curves["prefpad"]
+    stock = curves["TRL"]
+    ours = curves["prefpad"]
     for key in ("loss", "accuracy"):
         gap = max(abs(a - b) for a, b in zip(stock[key], ours[key], strict=True))
         print(

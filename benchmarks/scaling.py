@@ -18,7 +18,8 @@ CASES = [(4, 512), (12, 512), (40, 512), (1, 4096), (1, 8192)]  # pairs, tokens 
 
 
 def random_rows(pairs: int, length: int) -> list[dict[str, Any]]:
-    random, reply = np.random.default_rng(0), length // 8
+    random = np.random.default_rng(0)
+    reply = length // 8
     sizes = {"prompt_ids": length - reply, "chosen_ids": reply, "rejected_ids": reply}
     return [
         {"length": length, "tokens": length + reply}
@@ -36,7 +37,9 @@ def fitted(columns: list[np.ndarray], measured: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--layers", type=int, default=4, help="Keep this many of the model's layers.")
-    args, jobs, attended = parser.parse_args(), {}, []
+    args = parser.parse_args()
+    jobs = {}
+    attended = []
     for pairs, length in CASES:
         sized = Namespace(**{**vars(args), "batch_size": pairs, "accumulation": 1})
         job = harness.job(sized, "prefpad", random_rows(pairs, length), max_length=length, use_spare_memory=False)

@@ -98,11 +98,15 @@ def noise(seed: int, width: int, height: int) -> Any:
 
 
 def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
-    task, reward = job["task"], job["task"] == "reward"
+    task = job["task"]
+    reward = job["task"] == "reward"
     model = build_model(job, reward=reward)
-    tokenizer, rows, targets = AutoTokenizer.from_pretrained(job["model"]), job["rows"], "all-linear"
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    rows = job["rows"]
+    targets = "all-linear"
     if "processor" in job:  # its settings, or None for the synthetic one
-        options, targets = job["processor"], r".*(text|language)_model.*_proj"
+        options = job["processor"]
+        targets = r".*(text|language)_model.*_proj"
         tokenizer = (
             AutoProcessor.from_pretrained(job["model"], **options) if options else synthetic.processor(job["model"])
         )
@@ -133,9 +137,7 @@ def build_trainer(job: dict[str, Any], folder: str, clock: Clock) -> Any:
     trainer = trainer_class(
         model,
         args=config,
-        train_dataset=Dataset.from_list(
-            rows,
-        ),
+        train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
         peft_config=LoraConfig(
             r=16, lora_alpha=32, target_modules=targets, task_type="SEQ_CLS" if reward else "CAUSAL_LM"
@@ -181,7 +183,8 @@ def measure(job: dict[str, Any]) -> dict[str, float]:
             trainer.train()
         except torch.OutOfMemoryError:
             return {}
-    steps, pairs = [entry for entry in trainer.state.log_history if "loss" in entry], len(job["rows"])
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    pairs = len(job["rows"])
     if job["library"] == "prefpad":
         slots = steps[-1]["tokens/computed"] / job["epochs"]
     else:

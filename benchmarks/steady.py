@@ -51,7 +51,8 @@ class Windows(side.Clock):
 def measure(job: dict[str, Any], least_seconds: float) -> dict[str, float]:
     """Nothing, if the side runs out of memory. A job of several epochs is also timed as a later one."""
     torch.backends.cuda.enable_cudnn_sdp(True)  # PyTorch's default, which an earlier side of prefpad's has changed
-    windows, ours = Windows(least_seconds, with_later=job["epochs"] > 1), job["library"] == "prefpad"
+    windows = Windows(least_seconds, with_later=job["epochs"] > 1)
+    ours = job["library"] == "prefpad"
     with tempfile.TemporaryDirectory() as folder:
         try:
             trainer = side.build_trainer({**job, "epochs": _MOST_EPOCHS}, folder, windows)

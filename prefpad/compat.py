@@ -29,7 +29,8 @@ CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # what a layer hands itsel
 IDLE_CONFIG_KEYS = ("_name_or_path",)  # what a config says of where it was loaded from
 TOKENIZER_ENTRY_POINTS = ("__call__", "_encode_plus")
 # Code in any of these can see or change a micro-batch between the loader and the loss.
-KL_METHOD, DATASET_METHOD = "_compute_kl_logps", "_prepare_dataset"
+KL_METHOD = "_compute_kl_logps"
+DATASET_METHOD = "_prepare_dataset"
 LOSS_METHODS = ("compute_loss", "_compute_loss", KL_METHOD)
 BATCH_METHODS = (
     *LOSS_METHODS,
@@ -130,7 +131,8 @@ def with_globals(function: Forward, names: Mapping[str, object]) -> Forward:
     """
     if not isinstance(function, FunctionType):
         return function
-    scope, cells = function.__globals__, function.__closure__ or ()
+    scope = function.__globals__
+    cells = function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:
         scope = {**scope, **names}
     else:
@@ -211,7 +213,9 @@ def record_metrics(trainer: Trainer, metrics: Mapping[str, tuple[float, float]],
 
 def name_method(trainer: Trainer, name: str, paper: Mapping[str, str]) -> None:
     """What the model card says that the model was trained with."""
-    trainer._name, trainer._paper, trainer._tag_names = name, paper, ["trl", name.lower()] if paper else ["trl"]
+    trainer._name = name
+    trainer._paper = paper
+    trainer._tag_names = ["trl", name.lower()] if paper else ["trl"]
 
 
 def evaluation_metrics(trainer: Trainer) -> dict[str, float]:
@@ -273,7 +277,8 @@ def one_weight_at_a_time() -> Iterator[None]:
     """`from_pretrained` would read ahead in threads, and reserve a GPU's memory for the whole model at the start."""
     from transformers import modeling_utils
 
-    before, os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = os.getenv("HF_DEACTIVATE_ASYNC_LOAD", "0"), "1"
+    before = os.getenv("HF_DEACTIVATE_ASYNC_LOAD", "0")
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     try:
         with swapped(modeling_utils, caching_allocator_warmup=lambda *args, **kwargs: None):
             yield
@@ -299,7 +304,8 @@ def attention_of(config: Any) -> str:
 def select_attention(implementation: str | None) -> str | None:
     """Have every model use this attention implementation in the present thread, or its own. Returns the one before."""
     _let_threads_select()
-    before, _SELECTION.attention = _SELECTION.attention, implementation
+    before = _SELECTION.attention
+    _SELECTION.attention = implementation
     return before
 
 

@@ -23,7 +23,8 @@ class PrefPadWarning(UserWarning):
 
 def hub_advice(error: BaseException) -> str:
     """What to do about a failure to load from the Hub, going by its cause. Empty if the cause says it all."""
-    causes, cause = set[str](), cast(BaseException | None, error)
+    causes = set[str]()
+    cause = cast(BaseException | None, error)
     while cause is not None:
         causes.update(kind.__name__ for kind in type(cause).__mro__)
         cause = cause.__cause__

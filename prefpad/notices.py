@@ -39,7 +39,8 @@ def warn(message: str) -> None:
 @contextmanager
 def repeating() -> Iterator[None]:
     """For work that is done a second time, and whose notices have all been given."""
-    before, logger.disabled = logger.disabled, True
+    before = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:

@@ -94,11 +94,13 @@ def _waiting_for_all() -> Iterator[None]:
     def wait() -> None:
         done.set()
         everyone = -(-store.add("prefpad/done", 1) // size) * size
-        beats, heard = 0, time.monotonic()
+        beats = 0
+        heard = time.monotonic()
         while store.add("prefpad/done", 0) < everyone and time.monotonic() - heard < _SILENCE_SECONDS:
             time.sleep(0.02)
             if (now := store.add("prefpad/beats", 0)) != beats:
-                beats, heard = now, time.monotonic()
+                beats = now
+                heard = time.monotonic()
 
     threading.Thread(target=beat, daemon=True).start()
     try:

@@ -10,10 +10,7 @@ import typer
 
 from prefpad.cli.flags import Flags, given, refuse_given, with_groups
 from prefpad.cli.grading import GraderOptions, RewardEncoding
-from prefpad.cli.options import (
-    EncodeOptions,
-    SourceOptions,
-)
+from prefpad.cli.options import EncodeOptions, SourceOptions
 from prefpad.cli.train import compare_runs
 from prefpad.errors import PrefPadError
 from prefpad.notices import say, warn

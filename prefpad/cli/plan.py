@@ -69,9 +69,8 @@ def plan(
         found = advisor.outlook
         change = None if found.fits else advisor.smallest_change()
     flags += change.flags if change else []
-    launch = Launch.of((change or found).strategy, (change or hardware).gpus, flags, has_bf16=CARDS[name].bf16).line(
-        found.recipe, flags
-    )
+    chosen = Launch.of((change or found).strategy, (change or hardware).gpus, flags, has_bf16=CARDS[name].bf16)
+    launch = chosen.line(found.recipe, flags)
     if as_json:
         named = {"memory": found.memory._asdict(), "change": change and change._asdict(), "launch": launch}
         print(json.dumps(asdict(found) | asdict(hardware) | named, indent=2))

@@ -10,14 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from prefpad.cli.flags import Flags, with_groups
-from prefpad.cli.options import (
-    EncodeOptions,
-    LossOptions,
-    ModelOptions,
-    SourceArgument,
-    SourceOptions,
-    only_one,
-)
+from prefpad.cli.options import EncodeOptions, LossOptions, ModelOptions, SourceArgument, SourceOptions, only_one
 from prefpad.errors import PrefPadError
 from prefpad.notices import say
 

@@ -36,13 +36,16 @@ def group_by_length(lengths: Sequence[int], overhead: int, count: int | None = N
     [[1], [0], [0]]
     """
     order = np.argsort(-np.array(lengths), kind="stable")
-    widths, size = np.array(lengths)[order], len(order)
-    costs, starts = np.zeros(size + 1, dtype=np.int64), [0] * (size + 1)
+    widths = np.array(lengths)[order]
+    size = len(order)
+    costs = np.zeros(size + 1, dtype=np.int64)
+    starts = [0] * (size + 1)
     for end in range(1, size + 1):
         options = costs[:end] + widths[:end] * (end - np.arange(end)) + overhead
         starts[end] = int(options.argmin())
         costs[end] = options[starts[end]]
-    groups, end = [], size
+    groups = []
+    end = size
     while end:
         groups.append(order[starts[end] : end].tolist())
         end = starts[end]
@@ -60,7 +63,9 @@ def lay_out(groups: Sequence[Sequence[np.ndarray]], width: int = 0) -> tuple[lis
     >>> second.owners.tolist(), second.sources.tolist(), places.tolist()
     ([1], [0, 4], [0, 1, 2, 3, 4])
     """
-    places, owned, found = np.full(max(path.max() for paths in groups for path in paths) + 1, -1), 0, []
+    places = np.full(max(path.max() for paths in groups for path in paths) + 1, -1)
+    owned = 0
+    found = []
     for paths in groups:
         columns = np.arange(max(width, *map(len, paths)))
         slots = np.stack([path.take(columns, mode="clip") for path in paths])

@@ -29,10 +29,12 @@ def arrow_file_rows(path: Path, name: str, *, parquet: bool) -> Iterator[Row]:
         with path.open("rb") as file:
             if parquet:
                 table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                batches, schema = table.iter_batches(BATCH_ROWS, use_threads=False), table.schema_arrow
+                batches = table.iter_batches(BATCH_ROWS, use_threads=False)
+                schema = table.schema_arrow
             elif file.peek(6).startswith(b"ARROW1"):
                 reader = pa.ipc.open_file(file)
-                batches, schema = map(reader.get_batch, range(reader.num_record_batches)), reader.schema
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+                schema = reader.schema
             else:
                 batches = pa.ipc.open_stream(file)
                 schema = batches.schema
@@ -50,7 +52,8 @@ def dataset_rows(dataset: Dataset, name: str) -> Iterator[Row]:
 def stream_rows(dataset: IterableDataset, name: str) -> Iterator[Row]:
     """All the rows, also inside a DataLoader worker, where plain iteration would give that worker's shards only."""
     schema = dataset.features.arrow_schema if dataset.features else pa.schema([])
-    types, plain = {field.name: field.type for field in schema}, dataset.with_format(None)
+    types = {field.name: field.type for field in schema}
+    plain = dataset.with_format(None)
     if "decode=True" in repr(dataset.features):  # `datasets` would fetch any URL that a row names
         plain = plain.decode(False)
     plain.set_epoch(dataset.epoch)  # a copy starts at epoch 0, and would repeat a shuffled stream's order

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 IMAGE = "<image>"  # an image's place in a prompt's text
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # for some others, Pillow starts a program
-_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+_ORIENTATION = 0x0112
+_SIDEWAYS = (5, 6, 7, 8)
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 64_000_000
 
@@ -37,7 +38,8 @@ class ImageFile:
     @classmethod
     def of(cls, image: Image) -> ImageFile:
         """A Pillow image, without loss. It is not compressed, because a collator does this in every step."""
-        image, buffer = _pillow().ImageOps.exif_transpose(image), BytesIO()
+        image = _pillow().ImageOps.exif_transpose(image)
+        buffer = BytesIO()
         if not image.mode.startswith(("I", "F")):  # grey of 16 or 32 bits stays as it is
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
         image.save(buffer, {"RGB": "BMP", "RGBA": "PNG", "I;16": "PNG"}.get(image.mode, "TIFF"), compress_level=0)

@@ -90,8 +90,11 @@ class _Window:
     """The part of the text that is not yet read, and the line on which it starts."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
-        self.pieces, self.name = pieces, name
-        self.text, self.start, self.line = "", 0, 1
+        self.pieces = pieces
+        self.name = name
+        self.text = ""
+        self.start = 0
+        self.line = 1
         self.decoder = json.JSONDecoder(object_pairs_hook=_object)
 
     def peek(self) -> str:
@@ -158,12 +161,14 @@ class _Window:
 
     def _extend(self) -> bool:
         """At least double the window, so that a long row is parsed only a few times. False at the end of the file."""
-        more, wanted = [], len(self.text) - self.start
+        more = []
+        wanted = len(self.text) - self.start
         for piece in self.pieces:
             more.append(piece)
             wanted -= len(piece)
             if wanted < 0:
                 break
         if more:
-            self.text, self.start = "".join([self.text[self.start :], *more]), 0
+            self.text = "".join([self.text[self.start :], *more])
+            self.start = 0
         return bool(more)

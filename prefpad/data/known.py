@@ -58,7 +58,8 @@ def _autoj_winner(label: Cell, first: Cell, second: Cell) -> object:
 
 def _with_steps(prompt: Cell, steps: Cell) -> object:
     """The replies go on from the steps. Converted data that kept their column has them in its prompt already."""
-    asked, begun = prompt.value, steps.value
+    asked = prompt.value
+    begun = steps.value
     adds = isinstance(asked, str) and isinstance(begun, str) and not asked.endswith(begun)
     return f"{asked}\n{begun}" if adds else asked
 
@@ -86,7 +87,8 @@ def _arena_question(questions: Cell) -> Text:
 
 def _arena_reply(answers: Cell, questions: Cell) -> Text | None:
     """The vote is on the whole conversation, so the reply is all that follows the first question."""
-    said, asked = _rounds(answers), _rounds(questions)
+    said = _rounds(answers)
+    asked = _rounds(questions)
     if any(map(is_missing, said)):
         return None
     if len(said) != len(asked):

@@ -125,7 +125,8 @@ def _column_names(cells: Cells, origin: Origin) -> Cells:
 
 
 def _lines(text: Iterator[str], name: str) -> Iterator[str]:
-    rest, number = "", 1
+    rest = ""
+    number = 1
     for piece in text:
         *lines, rest = (rest + piece).split("\n")
         yield from (line + "\n" for line in lines)
@@ -147,7 +148,8 @@ def _is_spaced(head: list[str], delimiter: str) -> bool:
 
 
 def _records(lines: Iterable[str], first: Origin, delimiter: str, spaced: bool) -> Iterator[tuple[Cells, Origin]]:
-    reader, origin = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), first
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    origin = first
     try:
         for cells in reader:
             yield cells, origin

@@ -27,9 +27,11 @@ def run(command: list[str], variables: Mapping[str, str]) -> NoReturn:
     try:
         os.execvpe(command[0], command, {**os.environ, **variables})
     except (FileNotFoundError, ValueError):  # The latter is for an empty name.
-        status, problem = 127, "no such command. Check its spelling and PATH"
+        status = 127
+        problem = "no such command. Check its spelling and PATH"
     except OSError as error:
-        status, problem = 126, f"{error.strerror}. Check that it is an executable file"
+        status = 126
+        problem = f"{error.strerror}. Check that it is an executable file"
     print(printable(f"prefpad: error: Cannot run {command[0]!r}: {problem}."), file=sys.stderr)
     raise SystemExit(status)  # The statuses that shells use.
 
@@ -75,7 +77,8 @@ def _launcher_options(words: list[str]) -> dict[str, str]:
             options[name] = value
             awaiting = None if equals or name in _BEFORE_SCRIPT else name
         elif awaiting and not word.endswith(".py"):
-            options[awaiting], awaiting = word, None
+            options[awaiting] = word
+            awaiting = None
         else:
             break
     return options

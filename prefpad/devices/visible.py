@@ -67,10 +67,12 @@ def find_visible(env: Mapping[str, str], topology: Topology | None, *, keep_abse
     if variable == HIP and env.get(CUDA, env[HIP]) != env[HIP]:
         notes.append(f"{CUDA}={env[CUDA]!r} is ignored: on ROCm, {HIP} wins.")
 
-    pool, owner = topology, "this machine"
+    pool = topology
+    owner = "this machine"
     if rocm and ROCR in env:  # It applies first, and the other variables index what it leaves.
         entries, fault = parse_list(env[ROCR], mixed=True)
-        pool, owner = Topology(len(entries)), f"{ROCR}={env[ROCR]!r}"
+        pool = Topology(len(entries))
+        owner = f"{ROCR}={env[ROCR]!r}"
         if fault:
             notes.append(f"In {owner}, {fault}.")
     if variable not in env:
@@ -87,7 +89,8 @@ def find_visible(env: Mapping[str, str], topology: Topology | None, *, keep_abse
         if absent and keep_absent and pool is topology:
             notes.append(f"{source}; on this machine, {absent}. The list is used as it was given.")
         elif absent:
-            entries, fault = present, absent
+            entries = present
+            fault = absent
     if fault:
         source = f"{source}, where {fault}"
         if entries:

@@ -109,7 +109,8 @@ class TreeAttention:
         dropout: float = 0.0,
     ) -> Tensor:
         """A query sees `window` tokens along its path, itself included. `sinks` holds one logit for each head."""
-        kind, runs = query.device.type, self.both_ways
+        kind = query.device.type
+        runs = self.both_ways
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
         scale = query.shape[-1] ** -0.5 if scale is None else scale
@@ -171,7 +172,9 @@ class TreeAttention:
         softcap: float | None,
         dropout: float,
     ) -> Tensor:
-        form, kernels, longest = Form.of(query, value, sinks, window, softcap), self.kernels, max(self.key_lengths)
+        form = Form.of(query, value, sinks, window, softcap)
+        kernels = self.kernels
+        longest = max(self.key_lengths)
         key, value = (gather_rows(tensor, self.key_slots).to(query.dtype) for tensor in (key, value))
         window = None if window is None or window >= longest else window
         if kernels.varlen is not None and kernels.takes_varlen(form) and not dropout:
@@ -225,11 +228,13 @@ class TreeAttention:
         drop: float,
     ) -> Tensor:
         """What transformers calls eager attention. The query heads of a group are folded into one matrix's rows."""
-        size, outputs = _CPU_BLOCK if query.device.type == "cpu" else _BLOCK, []
+        size = _CPU_BLOCK if query.device.type == "cpu" else _BLOCK
+        outputs = []
         heads_first = (query.unflatten(1, (key.shape[1], -1)), key, value)
         for q, k, v in self._segments([tensor.transpose(0, 1).contiguous() for tensor in heads_first], axis=1):
             for block, keys, mask in self._blocks(q, k, 1, size, window, repeat=q.shape[2]):
-                rows, columns = block.flatten(1, 2), k[:, keys].transpose(1, 2)
+                rows = block.flatten(1, 2)
+                columns = k[:, keys].transpose(1, 2)
                 if cap is None and sinks is None and rows.dtype != torch.float32:
                     # A product is rounded after its bias is added. With the row's largest score taken off by that bias,
                     # the scores that matter are small, and round about as finely as in SDPA.
@@ -255,7 +260,8 @@ class TreeAttention:
         self, q: Tensor, k: Tensor, axis: int, size: int, window: int | None, repeat: int = 1
     ) -> Iterator[tuple[Tensor, slice, Tensor]]:
         """A segment's queries, `size` at a time, each with the keys that they can see and their mask."""
-        end, mask = k.shape[axis] - q.shape[axis], self._mask(size, window, repeat, q)
+        end = k.shape[axis] - q.shape[axis]
+        mask = self._mask(size, window, repeat, q)
         for block in q.split(size, axis):
             start = 0 if window is None else max(end - window + 1, 0)
             end += block.shape[axis]
@@ -265,7 +271,8 @@ class TreeAttention:
         """One additive mask, causal from the lower right. Any lower-right corner of it is the mask of that size."""
         key = (size, window, repeat, like.dtype, like.device)
         if key not in self._masks:
-            rows, columns = min(max(self.query_lengths), size), max(self.key_lengths)
+            rows = min(max(self.query_lengths), size)
+            columns = max(self.key_lengths)
             if window is not None:
                 columns = min(columns, window + rows - 1)
             seen = torch.ones(rows, columns, dtype=torch.bool, device=like.device).tril(columns - rows)

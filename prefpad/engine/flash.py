@@ -98,7 +98,8 @@ class _Flash(torch.autograd.Function):
             query, key, value, *ctx.arguments, return_debug_mask=False, **ctx.options
         )
         if sinks is not None:
-            without, lse = lse, torch.logaddexp(lse, sinks.float()[:, None])  # [heads, tokens]
+            without = lse
+            lse = torch.logaddexp(without, sinks.float()[:, None])  # [heads, tokens]
             output.mul_((without - lse).exp_().T[..., None])
         ctx.save_for_backward(query, key, value, output, lse, sinks)
         return output

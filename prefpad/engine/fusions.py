@@ -185,7 +185,9 @@ def _is_gated_mlp(module: nn.Module) -> bool:
 
 
 def _gated_mlp(kernels: LayerKernels, mlp: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    gate, up, activation = mlp.gate_proj, mlp.up_proj, mlp.act_fn
+    gate = mlp.gate_proj
+    up = mlp.up_proj
+    activation = mlp.act_fn
     # A hook or an adapter of another kind may keep the outputs that the kernel overwrites.
     known = all(lora.is_lora(layer) or lora.is_bare(layer) for layer in (gate, up))
     name = _GATES.get(type(activation).__name__)
@@ -223,7 +225,8 @@ def _rms_norm(module: Any, epsilon: float, offset: float, *args: Any, **kwargs: 
     # Adding 1 to a weight in half precision would round it, and families differ in the dtype of a mixed result.
     if kwargs or len(args) != 1 or args[0].dtype != weight.dtype or (offset and weight.dtype != torch.float32):
         return type(module).forward(module, *args, **kwargs)
-    x, weight = args[0], weight + offset if offset else weight
+    x = args[0]
+    weight = weight + offset if offset else weight
     with torch.autocast(x.device.type, enabled=False):
         if x.device.type == "cpu" and x.dtype == torch.float32 and not weight.requires_grad:
             return _FrozenRmsNorm.apply(x, weight, epsilon)

@@ -102,13 +102,17 @@ class TokenHead:
         return self.from_logits(output.logits, indices)
 
     def alone(self, model: nn.Module, row: Sample, device: torch.device) -> Alone:
-        ids, where = torch.from_numpy(row.model_ids)[None].to(device), torch.from_numpy(row.targets)
+        ids = torch.from_numpy(row.model_ids)[None].to(device)
+        where = torch.from_numpy(row.targets)
         if model.config.is_encoder_decoder:  # type: ignore[union-attr]
-            prompt, reply = ids[:, : where[0]], ids[:, where[0] :].contiguous()
-            logits, size = model(input_ids=prompt, labels=reply, use_cache=False).logits[0, where - where[0]], 0.0
+            prompt = ids[:, : where[0]]
+            reply = ids[:, where[0] :].contiguous()
+            logits = model(input_ids=prompt, labels=reply, use_cache=False).logits[0, where - where[0]]
+            size = 0.0
         else:
             whole = _called_alone(model, row, device)
-            logits, size = whole[-ids.shape[1] :][where - 1], whole[-1].amax().abs().item()
+            logits = whole[-ids.shape[1] :][where - 1]
+            size = whole[-1].amax().abs().item()
         return Alone(logits.float().log_softmax(-1).gather(1, ids[0, where, None].to(logits.device))[:, 0], size)
 
     def spread(self, scores: Tensor) -> float:

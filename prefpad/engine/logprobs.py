@@ -117,7 +117,8 @@ class _ChunkedHead(torch.autograd.Function):
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for rows in _slices(len(hidden), weight, MATMUL_ELEMENTS):
-            raw, factor = F.linear(hidden[rows], weight, bias), grad[rows]
+            raw = F.linear(hidden[rows], weight, bias)
+            factor = grad[rows]
             if d_entropy is None:
                 _score_logits(raw, targets[rows], ctx.logit_map, [], True)
             else:
@@ -150,13 +151,15 @@ def _score_logits(raw: Tensor, targets: Tensor, logit_map: LogitMap, out: list[T
     With `slopes`, overwrite `raw` with the derivative of each log-probability by its row.
     """
     for rows in _slices(len(raw), raw.T, _CACHED_ELEMENTS if raw.device.type == "cpu" else MATMUL_ELEMENTS):
-        logits, target = logit_map(raw[rows]), targets[rows, None]
+        logits = logit_map(raw[rows])
+        target = targets[rows, None]
         chain = 1 - (logits / logit_map.softcap) ** 2 if slopes and logit_map.softcap else None
         top = logits.amax(-1, keepdim=True)
         shifted = logits.sub_(top)
         weights = shifted.exp()
         total = weights.sum(-1, keepdim=True)
-        log_total, picked = total.log(), shifted.gather(1, target)
+        log_total = total.log()
+        picked = shifted.gather(1, target)
         if out:
             out[0][rows] = (picked - log_total)[:, 0]
         if len(out) > 1:

@@ -71,7 +71,8 @@ def siblings(parent: nn.Module) -> list[nn.Module]:
 def sharing_inputs(parent: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Call the parent's `forward`, with its `siblings` computed together."""
     before = _CALL.uncalled, _CALL.ready
-    _CALL.uncalled, _CALL.ready = [layer for layer in siblings(parent) if not is_hooked(layer)], {}
+    _CALL.uncalled = [layer for layer in siblings(parent) if not is_hooked(layer)]
+    _CALL.ready = {}
     try:
         return forward(parent, *args, **kwargs)
     finally:
@@ -118,14 +119,18 @@ def _taken_apart(layer: Any, x: Tensor) -> _Adapter | None:
     names = layer.active_adapters
     if layer.disable_adapters or layer.merged or layer.lora_variant or len(names) != 1 or names[0] not in layer.lora_A:
         return None
-    (name,), kind = names, x.device.type
-    down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    (name,) = names
+    kind = x.device.type
+    down = layer.lora_A[name]
+    up = layer.lora_B[name]
+    dropout = layer.lora_dropout[name]
     mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if mixed else x.dtype
     # Without autocast, PEFT computes an fp32 adapter in fp32 whatever the model's dtype.
     if not (is_bare(down) and is_bare(up)) or up.bias is not None or not (mixed or down.weight.dtype == dtype):
         return None
-    base, dropout = layer.base_layer, dropout if dropout.training and getattr(dropout, "p", 0) else None
+    base = layer.base_layer
+    dropout = dropout if dropout.training and getattr(dropout, "p", 0) else None
     frozen = dropout is None and _owns_output(base)
     frozen = frozen and not any(p is not None and p.requires_grad for p in (base.weight, base.bias))
     frozen = frozen and (type(base) is nn.Linear or base.compute_dtype == x.dtype == dtype)
@@ -134,7 +139,8 @@ def _taken_apart(layer: Any, x: Tensor) -> _Adapter | None:
 
 def _adapted(x: Tensor, adapters: list[_Adapter]) -> list[Tensor]:
     """The outputs of layers of one `form`."""
-    first, starts = adapters[0], []
+    first = adapters[0]
+    starts = []
     if not first.frozen:
         starts = [(base(x) if _owns_output(base) else base(x).clone()).flatten(0, -2) for base, *_ in adapters]
     rows = (x if first.dropout is None else first.dropout(x)).to(first.dtype).flatten(0, -2)
@@ -151,8 +157,10 @@ class _WithLora(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layers: list[_Adapter], *tensors: Tensor) -> tuple[Tensor, ...]:
-        count, ctx.scales = len(layers), [layer.scale for layer in layers]
-        adapters, starts = tensors[: 2 * count], tensors[2 * count :]
+        count = len(layers)
+        ctx.scales = [layer.scale for layer in layers]
+        adapters = tensors[: 2 * count]
+        starts = tensors[2 * count :]
         frozen = [] if starts else [_base_product(layer.base, x) for layer in layers]
         outputs = [start.detach() for start in starts or [product for product, _, _ in frozen]]
         a, ups = _stacked(adapters, x.dtype)
@@ -170,10 +178,14 @@ class _WithLora(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         x, low, *saved = ctx.saved_tensors
-        count, grads = len(given), [grad.to(x.dtype) for grad in given]
-        adapters, weights = saved[: 2 * count], saved[2 * count :]
+        count = len(given)
+        grads = [grad.to(x.dtype) for grad in given]
+        adapters = saved[: 2 * count]
+        weights = saved[2 * count :]
         a, ups = _stacked(adapters, x.dtype)
-        d_low, d_ups, d_x = torch.empty_like(low), [], None
+        d_low = torch.empty_like(low)
+        d_ups = []
+        d_x = None
         parts = zip(grads, ups, ctx.scales, low.chunk(count, 1), d_low.chunk(count, 1), strict=True)
         for grad, b, scale, part, d_part in parts:
             d_part.addmm_(grad, b, beta=0, alpha=scale)
@@ -202,7 +214,8 @@ def _dequantized(weight: Tensor, state: object) -> Tensor:
 
 def _stacked(adapters: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     """Every a in one matrix, and each b."""
-    cast, count = _cast(adapters, dtype), len(adapters) // 2
+    cast = _cast(adapters, dtype)
+    count = len(adapters) // 2
     return torch.cat(cast[:count]) if count > 1 else cast[0], cast[count:]
 
 

@@ -110,7 +110,8 @@ class Reference:
         return not ranks.everywhere(not known or np.abs(gaps).sum() <= 4 * self.runner.rounding * len(gaps))
 
     def _weights_changed(self) -> bool:
-        before, self._stamp = self._stamp, weights_stamp(self.runner.scorer.model, self.adapter)
+        before = self._stamp
+        self._stamp = weights_stamp(self.runner.scorer.model, self.adapter)
         return before is not None and before != self._stamp
 
     def _missing(self, work: Pass) -> np.ndarray:

@@ -53,14 +53,18 @@ class Route:
         offloaded: Mapping[nn.Module, Offload] | None = None,
     ) -> None:
         # This is no dataclass, because FSDP would hand a layer a copy of one as it casts the layer's arguments.
-        self.attention, self.detours, self.kept, self.offloaded = attention, detours, kept, offloaded or {}
+        self.attention = attention
+        self.detours = detours
+        self.kept = kept
+        self.offloaded = offloaded or {}
         self.calls: list[tuple[nn.Module, Form]] = []
         self.unsupported: set[str] = set()
 
     @contextmanager
     def taken(self) -> Iterator[None]:
         """transformers builds no mask for an attention implementation that it has no mask function for."""
-        before, _THREAD.route = _THREAD.route, self
+        before = _THREAD.route
+        _THREAD.route = self
         selected = compat.select_attention(None if self.attention is None else IMPLEMENTATION)
         try:
             yield
@@ -143,7 +147,8 @@ def tree_attention(
     """An `AttentionInterface` function. It notes what it cannot do and carries on, which keeps FSDP's ranks in step."""
     route = kwargs.get(ROUTE_KEY) or _THREAD.route
     assert route is not None and route.attention is not None
-    window, softcap = kwargs.get("sliding_window"), kwargs.get("softcap")
+    window = kwargs.get("sliding_window")
+    softcap = kwargs.get("softcap")
     sinks = kwargs.get("s_aux", kwargs.get("sinks"))
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     if sinks is not None and sinks.shape != query.shape[1:2]:

@@ -43,7 +43,10 @@ class Runner:
         self, scorer: Scorer, tokenizer: PreTrainedTokenizerBase, limits: Limits, *, sharded: bool = False
     ) -> None:
         """In a `sharded` model a pass is a series of collective calls, so every rank must make as many."""
-        self.scorer, self.tokenizer, self.limits, self.sharded = scorer, tokenizer, limits, sharded
+        self.scorer = scorer
+        self.tokenizer = tokenizer
+        self.limits = limits
+        self.sharded = sharded
         self.training_plan: Plan | None = None
         self.inference_plan: Plan | None = None
         self.tokens_trained = 0
@@ -105,8 +108,10 @@ class Runner:
         """Make the plan for a `machine`, or for the memory that is free now, and describe it."""
         if machine is not None:
             self.scorer.host = HostMemory(machine.host)
-        self._always_recomputed, machine = checkpointed_by_fsdp(self.scorer), machine or Machine.of(self.scorer.device)
-        marks, self._has_host = (self._always_recomputed, self.recomputed(Saving())), machine.can_offload
+        self._always_recomputed = checkpointed_by_fsdp(self.scorer)
+        machine = machine or Machine.of(self.scorer.device)
+        marks = (self._always_recomputed, self.recomputed(Saving()))
+        self._has_host = machine.can_offload
         if self.limits.offload and machine.shares_host:
             say("`activation_offloading` is ignored: this GPU shares the host's memory, so it would free nothing.")
         self.training_plan = plan = make_plan(self.footprint, self.limits, machine, reserved, marks)
@@ -125,7 +130,8 @@ class Runner:
 
     def plan_for_one_graph(self, samples: Sequence[Sample]) -> Plan:
         """Running every pass twice is slower than recomputing layers, so a batch is divided only if it must be."""
-        plan, asked = self.training_plan, self.limits.max_batch_tokens
+        plan = self.training_plan
+        asked = self.limits.max_batch_tokens
         least = self.estimate(self.slots.size(samples), Saving())
         if plan is not None and (plan.hit_oom or least > plan.room):
             return plan
@@ -244,7 +250,8 @@ class Runner:
                 if alone:
                     raise self._too_long(work, saving, training) from None
                 return False
-            smaller, change = replace(smaller, limit=min(plan.limit, estimate / 2)), "less memory for activations"
+            smaller = replace(smaller, limit=min(plan.limit, estimate / 2))
+            change = "less memory for activations"
         if training:
             self.training_plan = smaller
         else:
@@ -255,7 +262,8 @@ class Runner:
     def _too_long(self, work: Pass, saving: Saving, training: bool) -> PrefPadError:
         """The advice names only what the run does not do yet."""
         (group,) = work.groups
-        model, layers = self.scorer.base, len(self.scorer.layers)
+        model = self.scorer.base
+        layers = len(self.scorer.layers)
         quantized = getattr(model, "is_quantized", False)
         unused = {
             "activation checkpointing": training and not self.recomputed(Saving()).any(),

@@ -104,7 +104,8 @@ class Scorer:
         self.last_route: route.Route | None = None
         self.tower: Tower | None = None  # set where sequences may have images
         self.virtual_tokens: bool = adapted and self.model.active_peft_config.is_prompt_learning
-        self.backbone, self.text_layers = structure.backbone(self.base), structure.text_layers(self.base)
+        self.backbone = structure.backbone(self.base)
+        self.text_layers = structure.text_layers(self.base)
         self.mixers = {mixer: structure.projections(mixer) for mixer in structure.mixers(self.text_layers)}
         self._shared: list[nn.Module] = []
         self._not_per_token: set[nn.Module] = set()
@@ -112,14 +113,16 @@ class Scorer:
         self.own_forward = types.MethodType(_take_requests(self.base), self.base)
 
     def use(self, layout: Layout, kernels: Kernels | None = None) -> None:
-        self.layout, self.kernels = layout, kernels or Kernels()
+        self.layout = layout
+        self.kernels = kernels or Kernels()
         if layout is Layout.PACKED:
             route.add_hooks(structure.attention_modules(self.base))
             self.mixers = {mixer: structure.projections(mixer) for mixer in self.mixers}  # FSDP may have wrapped some
         if layout is Layout.UNFOLDED:
             finders = (structure.feed_forwards, structure.projections)
             parts = dict.fromkeys(part for layer in self.text_layers for find in finders for part in find(layer))
-            self._shared, self._not_per_token = list(parts), set()
+            self._shared = list(parts)
+            self._not_per_token = set()
 
     def keep_shared(self) -> bool:
         """After an unfolded pass, stop sharing the modules whose input was not per token. True if any remain."""
@@ -184,9 +187,14 @@ class Scorer:
         key = (self.layout, self.kernels, self.device, self.pad_id, self.head.generates, bool(self.mixers), lockstep)
         if isinstance(staged := work.staged.get(key), Staged) and not self.virtual_tokens:
             return staged
-        rows, ready, gathers, unfolding = [row.model_ids for row in work.samples], {}, [], []
+        rows = [row.model_ids for row in work.samples]
+        ready = {}
+        gathers = []
+        unfolding = []
         if self.layout is Layout.PACKED:
-            ids, slots, gathers = work.tree.input_ids[None], work.tree.paths, TreeAttention.arrays(work.tree)
+            ids = work.tree.input_ids[None]
+            slots = work.tree.paths
+            gathers = TreeAttention.arrays(work.tree)
             ids = ids if self.tower is None else np.where(ids < 0, self.tower.encoder.token_id, ids)
             # A mask of ones says that the row holds no padding; some models would otherwise scan it for the pad id.
             arrays = {"input_ids": ids, "position_ids": work.tree.position_ids[None], "attention_mask": ids * 0 + 1}
@@ -198,7 +206,8 @@ class Scorer:
             width = real = arrays["input_ids"].shape[1]
             if self.virtual_tokens:  # PEFT has put them in front, so its inputs must be used as they are
                 names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "past_key_values", "cache")
-                arrays, ready = {}, {name: given[name] for name in names if given.get(name) is not None}
+                arrays = {}
+                ready = {name: given[name] for name in names if given.get(name) is not None}
                 width = ready["inputs_embeds" if "inputs_embeds" in ready else "input_ids"].shape[1]
             slots = [(number + 1) * width - real + np.arange(len(ids)) for number, ids in enumerate(rows)]
             if self.layout is Layout.UNFOLDED:
@@ -222,7 +231,8 @@ class Scorer:
     def _route(self, staged: Staged | None, saving: Saving) -> route.Route:
         """The last layers are the ones to keep: the backward pass frees them before it recomputes any other."""
         attention, paths = (None, None) if staged is None else (staged.attention, staged.paths)
-        bind, inside = functools.partial, list[nn.Module]()
+        bind = functools.partial
+        inside = list[nn.Module]()
         detours: dict[nn.Module, compat.Forward]
         if paths is None:
             detours = {}
@@ -248,10 +258,8 @@ class Scorer:
         groups = staged.routed
         if not getattr(output, "router_logits", None):
             return torch.zeros(len(groups), device=self.device)
-        found, slots = (
-            output.router_logits,
-            staged.inputs["input_ids" if "input_ids" in staged.inputs else "inputs_embeds"],
-        )
+        found = output.router_logits
+        slots = staged.inputs["input_ids" if "input_ids" in staged.inputs else "inputs_embeds"]
         rows = staged.paths.groups[0] if self.layout is Layout.UNFOLDED and staged.paths is not None else None
         if tiled and len(found[0]) not in (slots.shape[:2].numel(), rows and len(rows.owners)):  # one for each tile
             found = [torch.cat(found[start : start + tiles.TILES]) for start in range(0, len(found), tiles.TILES)]

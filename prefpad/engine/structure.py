@@ -17,7 +17,8 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, CheckpointWrapper, F
 
 def backbone(model: PreTrainedModel) -> nn.Module:
     """The part that turns token ids into last hidden states. Llama 4's `base_model` still holds the head."""
-    head, found = model.get_output_embeddings(), model.base_model
+    head = model.get_output_embeddings()
+    found = model.base_model
     while any(module is head for module in found.modules()):
         inner = found.get_decoder()
         inner = getattr(found, "model", found) if inner is found else inner

@@ -35,7 +35,8 @@ FAMILIES = frozenset(
     | {"smolvlm", "mistral3"}
 )
 CALL_VALUES = 6_000_000  # the pixel values in one call of the tower, unless a single image has more
-_MOST_KEPT, _MOST_RECENT = 16 << 30, 1 << 29  # bytes of host memory
+_MOST_KEPT = 16 << 30  # bytes of host memory
+_MOST_RECENT = 1 << 29
 _GRID = "image_grid_thw"
 
 
@@ -68,12 +69,14 @@ class FeatureCache:
     def put(self, key: Hashable, features: Features) -> None:
         features = features._replace(states=features.states.to("cpu", copy=True))
         if not self._recent and self._kept_bytes + features.states.nbytes <= self.room:
-            self._kept[key], self._kept_bytes = features, self._kept_bytes + features.states.nbytes
+            self._kept[key] = features
+            self._kept_bytes = self._kept_bytes + features.states.nbytes
             return
         if not self._recent:
             full = f"The features of {len(self._kept):,} images fill their {self.room / 2**30:.1f} GiB of host memory"
             say(f"{full}, so the vision tower runs on the other images in each epoch.")
-        self._recent[key], self._recent_bytes = features, self._recent_bytes + features.states.nbytes
+        self._recent[key] = features
+        self._recent_bytes = self._recent_bytes + features.states.nbytes
         while self._recent_bytes > _MOST_RECENT and len(self._recent) > 1:
             self._recent_bytes -= self._recent.popitem(last=False)[1].states.nbytes
 
@@ -98,7 +101,10 @@ class Tower:
     def __init__(self, model: PreTrainedModel, encoder: ImageEncoder, cache: FeatureCache, sharded: bool) -> None:
         """Towers with equal weights share what is in their `cache`. Each rank calls a `sharded` one equally often."""
         self.backbone: Any = structure.backbone(model)
-        self.config, self.encoder, self.cache, self.sharded = model.config, encoder, cache, sharded
+        self.config = model.config
+        self.encoder = encoder
+        self.cache = cache
+        self.sharded = sharded
         text = model.get_input_embeddings()
         named = self.backbone.named_children()
         self._names = [name for name, part in named if text not in part.modules() and "audio" not in name]
@@ -118,7 +124,8 @@ class Tower:
 
     def refresh(self, model: nn.Module) -> None:
         """Note the weights, so that no features outlive them. All ranks call this, outside any pass of `model`."""
-        before, self._stamp = self._stamp, None
+        before = self._stamp
+        self._stamp = None
         if not self.trained:
             reshard(model)
             own = xxhash.xxh3_64_intdigest(repr(weights_stamp(self.parts)).encode()) >> 1
@@ -133,7 +140,8 @@ class Tower:
         distinct = {image.key: image for image in images}
         found = {key: known for key in distinct if (known := self.cache.get((self._stamp, key)))}
         groups = list(_groups([image for key, image in distinct.items() if key not in found]))
-        calls, zero = int(ranks.gather(len(groups)).max()) if self.sharded else len(groups), None
+        calls = int(ranks.gather(len(groups)).max()) if self.sharded else len(groups)
+        zero = None
         with nullcontext() if trained else torch.no_grad():
             for group in groups:
                 generators = RandomState.of(device)
@@ -168,7 +176,8 @@ class Tower:
         """Two small images of noise, each with its ids. A processor that would cut them into tiles is told not to."""
         from PIL import Image
 
-        encoder, found = self.encoder, []
+        encoder = self.encoder
+        found = []
         whole = (
             {"do_image_splitting": False} if hasattr(encoder.processor.image_processor, "do_image_splitting") else {}
         )

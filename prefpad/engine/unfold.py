@@ -22,7 +22,8 @@ from prefpad.engine.passes import gather_rows
 from prefpad.engine.route import with_detours
 
 # The fixed cost of calling a mixer, counted in tokens. It is higher on a GPU, which waits for kernel launches.
-_CPU_OVERHEAD, _GPU_OVERHEAD = 48, 1024
+_CPU_OVERHEAD = 48
+_GPU_OVERHEAD = 1024
 
 
 class DevicePaths(NamedTuple):
@@ -68,7 +69,8 @@ class Paths:
 
 def on_paths(paths: Paths, projections: Iterable[nn.Module], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Call a mixer on each group of paths in place of the tree's row. Its `projections` see each token once."""
-    shared, outputs = _SharedProjections(), []
+    shared = _SharedProjections()
+    outputs = []
 
     def unfold(group: DevicePaths, value: Tensor) -> Tensor:
         return group.from_tree(value) if value.shape[:2] == (1, len(paths.places)) else value
@@ -101,7 +103,8 @@ class _SharedProjections:
         self._calls.clear()
 
     def run(self, projection: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
-        group, known = self._groups[-1], self._known[projection, self._calls[projection]]
+        group = self._groups[-1]
+        known = self._known[projection, self._calls[projection]]
         self._calls[projection] += 1
         by_token = len(args) == 1 and not kwargs and group.holds(args[0]) and args[0].ndim == 3
         if not by_token or len(known) != len(self._groups) - 1:

@@ -20,7 +20,8 @@ QUIET_ABOUT_KEYS = {"strict_adapter_check": "ignore"} if release("peft") >= (0, 
 
 class SavedAdapter:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+        self.name = name
+        self.revision = revision
         self.config = PeftConfig.from_pretrained(name, revision=revision)
         weights = load_peft_weights(name, device="cpu", revision=revision)
         self.shapes = {key.removeprefix(_PREFIX): tensor.shape for key, tensor in weights.items()}

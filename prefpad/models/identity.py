@@ -74,7 +74,8 @@ def quantization_of(model: PreTrainedModel) -> dict[str, Any] | None:
 
 def probe_ids(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> list[list[int]]:
     """A cut probe keeps its last token, at which a reward may be read."""
-    size, longest = vocabulary_size(model), min(position_limit(model.config) or _LONGEST_PROBE, _LONGEST_PROBE)
+    size = vocabulary_size(model)
+    longest = min(position_limit(model.config) or _LONGEST_PROBE, _LONGEST_PROBE)
     rows = ([token for token in tokenizer(text)["input_ids"] if token < size] for text in _TEXTS)
     return [[*row[:-1][: longest - 1], row[-1]] for row in rows if len(row) > 1]
 
@@ -85,7 +86,8 @@ def scores_alone(model: PreTrainedModel, rows: list[list[int]], device: torch.de
     found = []
     with compat.training_only(model, ()):
         for row in rows:
-            ids, seq2seq = torch.tensor([row], device=device), model.config.is_encoder_decoder and not reward
+            ids = torch.tensor([row], device=device)
+            seq2seq = model.config.is_encoder_decoder and not reward
             inputs = {
                 "attention_mask": torch.ones_like(ids),
                 "use_cache": False,
@@ -104,7 +106,8 @@ def score_probes(model: PreTrainedModel, ids: list[list[int]], device: torch.dev
     precision = str(compute_dtype(model, device)).removeprefix("torch.")
     if precision == "float32" and device.type != "cpu" and uses_tf32():
         precision = "float16"  # it has as many digits
-    scores, step = scores_alone(model, ids, device, reward=reward), torch.finfo(getattr(torch, precision)).eps / 2
+    scores = scores_alone(model, ids, device, reward=reward)
+    step = torch.finfo(getattr(torch, precision)).eps / 2
 
     def nudge(module: nn.Module, args: object, states: Tensor) -> Tensor:
         return (states * (1 + step * torch.arange(states.shape[-1], device=states.device).cos())).to(states.dtype)
@@ -150,7 +153,8 @@ def _cause(model: PreTrainedModel, record: RunSettings) -> str:
         return f"The adapter has other settings than in training: {changed}. Put them back."
     if config is None or record.base is None:
         return "Its weights or config were replaced after saving, or it was trained with a hook or a class of its own."
-    base, now = record.base, base_weights(model.config.name_or_path, config.revision or "main")
+    base = record.base
+    now = base_weights(model.config.name_or_path, config.revision or "main")
     if not base.commit and not base.fingerprint:
         return (
             f"The revision of {base.name or 'its base'} is not known. Save the one that you trained on, and use that."

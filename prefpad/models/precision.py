@@ -35,7 +35,8 @@ def uses_tf32() -> bool:
 @contextmanager
 def keeping_tf32(*, unless: bool = False) -> Iterator[None]:
     """When asked to compile, transformers and accelerate each turn TF32 on for the whole process. This undoes that."""
-    was_on, matmul = uses_tf32(), torch.backends.cuda.matmul
+    was_on = uses_tf32()
+    matmul = torch.backends.cuda.matmul
     switches = [(owner, owner.fp32_precision) for owner in (torch.backends, matmul)]
     try:
         yield

@@ -32,20 +32,24 @@ class Advisor:
     """With the strategy "auto", several GPUs use DDP if that fits, and FSDP otherwise."""
 
     def __init__(self, run: Run, hardware: Hardware, strategy: str) -> None:
-        self.run, self.hardware, (self.tokenizer, images) = run, hardware, run.encoders()
+        self.run = run
+        self.hardware = hardware
+        (self.tokenizer, images) = run.encoders()
         self.images: ImageEncoder | None = None  # set if the data has any
         self.strategy = "fsdp" if strategy == "auto" and FsdpSettings(run.args).wanted else strategy
         self._planners: dict[object, Planner] = {}
         first, last = (self._shardings(hardware, self.strategy)[end] for end in (0, -1))
         self.sample = read_sample(run, self.tokenizer, self._planner(run, [], first).scorer.base, images)
         if self.sample.has_images:
-            self.images, self._planners = images, {}
+            self.images = images
+            self._planners = {}
         fitting = next((found for found in self._outlooks([], hardware, self.strategy) if found.fits), None)
         self.outlook = fitting or self._planner(run, [], last).outlook(run, self.sample, hardware)
 
     def smallest_change(self) -> Change | None:
         """Changes that leave the training as it is come first, and more hardware comes last."""
-        self.sample, hardware = replace(self.sample, usual=self.sample.usual[:1]), self.hardware
+        self.sample = replace(self.sample, usual=self.sample.usual[:1])
+        hardware = self.hardware
         groups = list[list[str]]()
         for added in self._savings():
             if set(added) & set(_MODEL_FLAGS) and (cut := self._cut(groups, share=0.5)):
@@ -62,7 +66,9 @@ class Advisor:
         return next((self._without_needless(groups, one) for one in larger if self._fits(groups, one)), None)
 
     def _savings(self) -> Iterator[list[str]]:
-        run, args, several = self.run, self.run.args, self.hardware.gpus > 1
+        run = self.run
+        args = self.run.args
+        several = self.hardware.gpus > 1
         if several and self.strategy == "ddp":
             yield []  # the plans that follow may use FSDP
         if not run.checkpoints:
@@ -90,7 +96,8 @@ class Advisor:
         length = max((found.max_length_that_fits for found in self._outlooks(groups, self.hardware)), default=0)
         if not share * self.outlook.longest_in_data <= (length := length // 64 * 64) < self.outlook.longest_in_data:
             return None
-        self.sample, whole = self.sample.cut(length), self.sample
+        whole = self.sample
+        self.sample = whole.cut(length)
         if self._fits(groups := [*groups, ["--max_length", str(length)]], self.hardware):
             return self._without_needless(groups, self.hardware)
         self.sample = whole

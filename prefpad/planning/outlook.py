@@ -80,8 +80,11 @@ class Planner:
     def __init__(
         self, run: Run, tokenizer: PreTrainedTokenizerBase, *, sharded: bool, images: ImageEncoder | None = None
     ) -> None:
-        self.run, self.tokenizer, self.sharded = run, tokenizer, sharded
-        model, mixed = weightless.build(run, sharded=sharded), run.mixed
+        self.run = run
+        self.tokenizer = tokenizer
+        self.sharded = sharded
+        model = weightless.build(run, sharded=sharded)
+        mixed = run.mixed
         self.scorer = weightless.scorer_for(run, model, tokenizer.pad_token_id, images)
         states = [state for module in model.modules() if (state := getattr(module, "quant_state", None))]
         scales = (part.absmax for state in states for part in (state, state.state2) if part)
@@ -117,9 +120,11 @@ class Planner:
         several = hardware.gpus > 1
         memory = self.lasting(run, hardware.gpus)
         runner = self._runner(run, hardware, memory)
-        spare, slots = hardware.usable - sum(memory), runner.slots
+        spare = hardware.usable - sum(memory)
+        slots = runner.slots
 
-        saving_for, starved = cache(runner.saving), self._runner(run, replace(hardware, gpu_memory=0), memory).saving
+        saving_for = cache(runner.saving)
+        starved = self._runner(run, replace(hardware, gpu_memory=0), memory).saving
 
         padded = Slots(packed=False, multiple=slots.multiple)
         batch_bytes = _SLOT_BYTES * sum(padded.count(samples_of(batch)) for batch in sample.longest)
@@ -139,7 +144,8 @@ class Planner:
             lengths = range(1, (position_limit(run.config) or _LONGEST) + 1)
             return bisect_right(lengths, float(spare), key=lambda length: need(pair(length)))
 
-        count, accumulated = len(sample.usual), args.gradient_accumulation_steps
+        count = len(sample.usual)
+        accumulated = args.gradient_accumulation_steps
         steps = [_passes(runner, run, sample.usual[at : at + accumulated]) for at in range(0, count, accumulated)]
         trained, scored_only = (list(chain(*sizes)) for sizes in zip(*steps, strict=True))
         planned = [*trained, *_passes(runner, run, sample.longest)[0]]
@@ -147,7 +153,8 @@ class Planner:
         least = planned if several else _smallest_passes(runner, run, sample.longest)
         fits = need(hardest := max(least, key=need)) <= spare
         largest = max([hardest, *(size for size in planned if need(size) <= spare)], key=need)
-        memory, saving = memory._replace(activations=math.ceil(need(largest))), runner.saving(largest)
+        memory = memory._replace(activations=math.ceil(need(largest)))
+        saving = runner.saving(largest)
         total_steps, examples = _length_of(run, sample, hardware.gpus)
         scale = examples / sum(len(batch) for batch in sample.usual)
         # In forward passes. The reference scores an example only when it first comes.
@@ -195,7 +202,8 @@ class Planner:
 
     def _self_check(self) -> float:
         """It comes before there are gradients or a state. Where tokens are shared, its last layers keep activations."""
-        scorer, layers = self.scorer, np.arange(len(self.scorer.layers))
+        scorer = self.scorer
+        layers = np.arange(len(self.scorer.layers))
         # A recurrent layer, unlike a plain convolution, has weights of its own. It pads the probe's many short paths.
         recurrent = any(list(mixer.parameters(recurse=False)) for mixer in scorer.mixers)
         size = Slots(scorer.layout is Layout.PACKED and not recurrent).size(Probes(scorer, self.tokenizer).branching())
@@ -205,11 +213,14 @@ class Planner:
 
     def _runner(self, run: Run, hardware: Hardware, lasting: Memory) -> Runner:
         """The trainer plans before its first step, when gradients and the optimizer's state are yet to come."""
-        args, parts = run.args, hardware.gpus if self.sharded else 1
-        budget, multiple = parse_budget(args.max_batch_tokens), args.pad_to_multiple_of
+        args = run.args
+        parts = hardware.gpus if self.sharded else 1
+        budget = parse_budget(args.max_batch_tokens)
+        multiple = args.pad_to_multiple_of
         limits = Limits(budget, args.use_spare_memory, run.max_length, multiple, args.activation_offloading)
         runner = Runner(self.scorer, self.tokenizer, limits, sharded=self.sharded)
-        runner.footprint, gradients = self.footprint, _bytes(self.trained) // parts
+        runner.footprint = self.footprint
+        gradients = _bytes(self.trained) // parts
         for layer in self.scorer.layers:  # only now that the model has been measured
             layer.gradient_checkpointing = run.checkpoints
         if self.scorer.tower is not None:  # what it keeps depends on that
@@ -252,7 +263,8 @@ def _with_need(batch: list[Group], gradient: bool) -> list[Sample]:
 def _length_of(run: Run, sample: TrainingSample, gpus: int) -> tuple[int, int]:
     """The run's optimizer steps, and the examples that they go through."""
     args = run.args
-    batch, accumulated = args.per_device_train_batch_size * gpus, args.gradient_accumulation_steps
+    batch = args.per_device_train_batch_size * gpus
+    accumulated = args.gradient_accumulation_steps
     if sample.count is None:
         return args.max_steps, args.max_steps * batch * accumulated
     count = max(sample.count - sample.count % batch * args.dataloader_drop_last, 1)
@@ -267,7 +279,8 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 def _state(trained: list[Tensor], optimizer: str) -> int:
     """Adam's two moments and step counts, whatever the optimizer."""
-    numbers, counts = sum(weight.numel() for weight in trained), _BLOCK * len(trained)
+    numbers = sum(weight.numel() for weight in trained)
+    counts = _BLOCK * len(trained)
     if "8bit" in optimizer or "4bit" in optimizer:
         return counts + math.ceil(2.04 * numbers)  # with a scale for each 256
     return counts + (8 * numbers if "paged" in optimizer else 2 * _bytes(trained))
@@ -280,7 +293,8 @@ def _outside_layers(scorer: Scorer) -> int:
 
 def _tower_operations(tower: Tower) -> float:
     """The products with its layers' weights in a forward pass for each of an image's tokens."""
-    config, (_, probe) = tower.config.vision_config, tower.probes[0]
+    config = tower.config.vision_config
+    (_, probe) = tower.probes[0]
     patches = pixel_values(probe.inputs) / (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1))
     layers = nn.ModuleList(part for part in tower.parts.modules() if isinstance(part, GradientCheckpointingLayer))
     weights = sum(getattr(weight, "quant_state", weight).shape.numel() for weight in layers.parameters())

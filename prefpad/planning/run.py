@@ -44,11 +44,13 @@ class Run:
     def __init__(self, task: str | None, flags: Sequence[str], card: str = "H100") -> None:
         self.card = card
         given = names_given(list(flags), "bf16", "fp16")
-        self.task, self.flags = task or recipe_for(given.get("config")), list(flags)
+        self.task = task or recipe_for(given.get("config"))
+        self.flags = list(flags)
         chosen = given.get("bf16") is not None or is_on(given.get("fp16"))
         precision = [] if chosen else ["--bf16", str(CARDS[card].bf16)]  # the default on that GPU
         self.recipe = RECIPES[self.task].settings([*flags, *precision, "--use_cpu", "--tf32", "false"])
-        self.args, self.given = self.recipe.config, self.recipe.model_arguments()
+        self.args = self.recipe.config
+        self.given = self.recipe.model_arguments()
         if self.args.bf16 and not CARDS[card].bf16:
             raise PrefPadError(
                 f"The {card} has no bf16. Add --bf16 false --fp16 true, or name another card with --card."
@@ -94,7 +96,8 @@ class Run:
         return bool(getattr(self.args, "activation_checkpointing", None) or self.args.gradient_checkpointing)
 
     def encoders(self) -> tuple[PreTrainedTokenizerBase, ImageEncoder | None]:
-        name, template = self.given["model"], self.args.chat_template
+        name = self.given["model"]
+        template = self.args.chat_template
         tokenizer, processor = tokenizer_and_processor(name, None, template, self.args.processor_kwargs, **self.source)
         tokenizer.pad_token = getattr(self.args, "pad_token", None) or tokenizer.pad_token or tokenizer.eos_token
         return tokenizer, ImageEncoder.of(processor)
@@ -139,8 +142,10 @@ def read_sample(
     run: Run, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, images: ImageEncoder | None = None
 ) -> TrainingSample:
     """The data takes the trainer's path, so training later finds it in the cache."""
-    args, (train, held_out) = run.args, run.recipe.datasets()
-    options, settings = config.Options.of(args), settings_from_config(args, run.config, generates=run.generates)
+    args = run.args
+    (train, held_out) = run.recipe.datasets()
+    options = config.Options.of(args)
+    settings = settings_from_config(args, run.config, generates=run.generates)
 
     def finish(encoded: Dataset | EncodedStream, role: str) -> Encoded:
         if run.task == "kto":
@@ -164,7 +169,8 @@ def read_sample(
     if not run.generates:  # as the trainer does, or the collator would warn
         with repeating():
             separate_pad_from_eos(tokenizer, vocabulary_size(model))
-    size, task = args.per_device_train_batch_size, None if run.task == "kto" else run.task
+    size = args.per_device_train_batch_size
+    task = None if run.task == "kto" else run.task
     collator = PrefPadCollator(tokenizer, max_length=None, task=task, pad_to_multiple_of=args.pad_to_multiple_of)
     collator = collator.sharing_images(images) if images else collator  # which makes no pixels until they are read
     step = size * args.gradient_accumulation_steps
@@ -181,7 +187,8 @@ def read_sample(
         say(f"The plan rests on the stream's first {len(rows)} rows. A later one may be longer.")
         longest = sorted(rows, key=lambda row: -row["tokens"])[:step]
         return TrainingSample(None, batches(rows), batches(longest), reader.has_images)
-    order, strategy = np.arange(len(data)), args.train_sampling_strategy
+    order = np.arange(len(data))
+    strategy = args.train_sampling_strategy
     if strategy != "sequential":
         order = np.random.default_rng(data_seed(args)).permutation(len(data))
     if strategy not in ("sequential", "random"):

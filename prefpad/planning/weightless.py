@@ -48,12 +48,15 @@ _IN_FP32 |= {"sum", "cumsum", "norm"}
 
 def build(run: Run, *, sharded: bool) -> PreTrainedModel | PeftModel:
     """Under FSDP, a 4-bit model is loaded in the dtype that it computes in."""
-    config, quantization, name = copy.deepcopy(run.config), run.quantization, run.loading.get("dtype", "float32")
+    config = copy.deepcopy(run.config)
+    quantization = run.quantization
+    name = run.loading.get("dtype", "float32")
     check_dtype(name)
     dtype = (config.dtype or torch.float32) if name == "auto" else getattr(torch, name)
     dtype = (quantization and sharded and run.mixed) or dtype
     config.num_labels = config.num_labels if run.generates else 1
-    kind, fake = class_for(None, config, not run.generates), compat.fake_tensors()
+    kind = class_for(None, config, not run.generates)
+    fake = compat.fake_tensors()
     remote = {"trust_remote_code": run.args.trust_remote_code} if hasattr(kind, "from_config") else {}
     # FlashAttention need not be installed here, and SDPA keeps no less than it.
     attention = "eager" if run.loading.get("attn_implementation") == "eager" else None
@@ -88,7 +91,8 @@ def build(run: Run, *, sharded: bool) -> PreTrainedModel | PeftModel:
         if isinstance(module, bnb.nn.Linear4bit):
             packed, module.quant_state = quantized(module.weight.shape)
             module.weight = nn.Parameter(packed, requires_grad=False)
-            module.weight.quant_state, module.support_avx512bf16_for_cpu = module.quant_state, False
+            module.weight.quant_state = module.quant_state
+            module.support_avx512bf16_for_cpu = False
             module.compute_dtype = dtype if sharded else module.compute_dtype
         elif isinstance(module, nn.Dropout) and getattr(run.args, "disable_dropout", False):
             module.p = 0
@@ -107,7 +111,8 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
 
 def scorer_for(run: Run, model: PreTrainedModel | PeftModel, pad_id: int, images: ImageEncoder | None = None) -> Scorer:
     """In the layout that the self-check is expected to choose, with the kernels that the run's card has."""
-    mixed, head = run.mixed, TokenHead(_like_trls_kernel) if run.generates else RewardHead()
+    mixed = run.mixed
+    head = TokenHead(_like_trls_kernel) if run.generates else RewardHead()
     scorer = Scorer(model, head, pad_id, torch.device("cpu"), partial(torch.autocast, "cpu", mixed, bool(mixed)))
     scorer.config.pad_token_id = pad_id
     if images is not None:
@@ -145,7 +150,9 @@ def _two_of_a_kind(scorer: Scorer) -> Iterator[list[int]]:
     The first would not do, because it is charged for what all layers share.
     """
     kinds = dict(zip(scorer.text_layers, getattr(scorer.config, "layer_types", None) or (), strict=False))
-    alike, like, outputs = defaultdict[object, list[int]](list), list[int](), dict[int, object]()
+    alike = defaultdict[object, list[int]](list)
+    like = list[int]()
+    outputs = dict[int, object]()
     for number, layer in enumerate(scorer.layers):
         weights = tuple((name, weight.shape, weight.requires_grad) for name, weight in layer.named_parameters())
         (group := alike[kinds.get(layer), weights]).append(number)
@@ -162,7 +169,8 @@ def _two_of_a_kind(scorer: Scorer) -> Iterator[list[int]]:
 
 class _AsOnAGpu(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         if func is F.scaled_dot_product_attention and kwargs.get("enable_gqa"):
             query, key, value, *others = args
             args = query, *(x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value)), *others
@@ -170,7 +178,8 @@ class _AsOnAGpu(TorchFunctionMode):
             with torch.autocast("cpu", enabled=False):
                 return args[0] @ args[1][0]
         if name in _IN_FP32 and torch.is_autocast_enabled("cpu"):
-            args, kwargs = [_widened(value) for value in args], {key: _widened(kwargs[key]) for key in kwargs}
+            args = [_widened(value) for value in args]
+            kwargs = {key: _widened(kwargs[key]) for key in kwargs}
         return func(*args, **kwargs)
 
 

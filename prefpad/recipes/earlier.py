@@ -25,7 +25,8 @@ _WAITING_REPORT = "_earlier-report"  # a finished run's, until its model moves t
 def check_earlier_run(trainer: Trainer) -> Path:
     """Returns the place for a finished run. Its checkpoints go there too, when the new run first saves one."""
     args = trainer.args
-    folder, card = Path(args.output_dir), Path(args.output_dir, "README.md")
+    folder = Path(args.output_dir)
+    card = Path(args.output_dir, "README.md")
     kept = place_for_earlier_run(folder)
     with ranks.failing_together(), writing_to(folder):
         if not args.should_save:
@@ -67,7 +68,8 @@ def put_report_aside(folder: Path) -> RunSummary | None:
 @contextmanager
 def keeping_earlier_run(trainer: Trainer, kept: Path) -> Iterator[None]:
     """For the final save. If that fails, the earlier run's files are put back."""
-    args, folder = trainer.args, Path(trainer.args.output_dir)
+    args = trainer.args
+    folder = Path(trainer.args.output_dir)
     if not args.should_save or _pushes_checkpoints(args) or not model_files(folder):
         yield
         return

@@ -93,12 +93,11 @@ def figures(trainer: Any, accuracy_key: str | None) -> dict[str, str]:
 
     ends = [index for index, entry in enumerate(history) if "train_runtime" in entry]
     last = history[ends[-1]] if ends and history[ends[-1]]["step"] == trainer.state.global_step else {}
+    accuracy = "token accuracy" if "token" in str(accuracy_key) else "reward accuracy"
     lines = {
         "training loss": course("loss", ".3f") or (f"{last['train_loss']:.3f}" if last else ""),
         "held-out loss": course("eval_loss", ".3f"),
-        f"held-out {'token' if 'token' in str(accuracy_key) else 'reward'} accuracy": course(
-            f"eval_{accuracy_key}", ".0%"
-        ),
+        f"held-out {accuracy}": course(f"eval_{accuracy_key}", ".0%"),
     }
     if accuracy_key is None:  # unpaired replies have nothing to be ranked against
         lines["held-out desirable reward"] = course("eval_rewards/chosen", ".2f")

@@ -45,8 +45,10 @@ def accuracy(credits: np.ndarray, prompts: np.ndarray) -> Estimate:
     [0.8, 0.49, 0.943]
     """
     sizes = np.unique(prompts, return_counts=True)[1].astype(float)
-    count, share = sizes.sum() ** 2 / (sizes**2).sum(), float(credits.mean())
-    centre, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
+    count = sizes.sum() ** 2 / (sizes**2).sum()
+    share = float(credits.mean())
+    centre = share + _Z**2 / (2 * count)
+    scale = 1 + _Z**2 / count
     reach = _Z * np.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
     return Estimate(share, max(float((centre - reach) / scale), 0.0), min(float((centre + reach) / scale), 1.0))
 
@@ -60,7 +62,8 @@ def mean(values: np.ndarray, prompts: np.ndarray, comparisons: int = 1) -> Estim
     [5.5, 3.33, 7.67]
     """
     groups = np.unique(prompts, return_inverse=True)[1]
-    sums, sizes = np.bincount(groups, values), np.bincount(groups)
+    sums = np.bincount(groups, values)
+    sizes = np.bincount(groups)
     bounds = _clustered(sums, sizes, comparisons) if len(sums) >= _LEAST_PROMPTS else ()
     return Estimate(float(values.mean()), *bounds)
 
@@ -75,7 +78,9 @@ def difference(changes: np.ndarray, prompts: np.ndarray, comparisons: int = 1) -
     [0.04, -0.008, 0.086]
     """
     groups = np.unique(prompts, return_inverse=True)[1]
-    sums, sizes, value = np.bincount(groups, changes), np.bincount(groups), float(changes.mean())
+    sums = np.bincount(groups, changes)
+    sizes = np.bincount(groups)
+    value = float(changes.mean())
     usual = (sizes**2).sum() / sizes.sum()  # the size of a typical row's prompt
     low, high = _clustered(np.append(sums, [usual, -usual]), np.append(sizes, [usual, usual]), comparisons)
     return Estimate(value, max(min(low, value), -1.0), min(max(high, value), 1.0))
@@ -115,7 +120,8 @@ def best_of_k(margins: np.ndarray, prompts: np.ndarray, chosen: np.ndarray, reje
     best = best[np.unique(_joined(_joined(prompts, chosen), rejected)[best], return_index=True)[1]]
     _, first, contest = np.unique(_joined(prompts, chosen)[best], return_index=True, return_inverse=True)
     rivals, lost, tied = (np.bincount(contest, weights) for weights in (None, margins[best] < 0, margins[best] == 0))
-    credits, several = (lost == 0) / (1 + tied), rivals > 1
+    credits = (lost == 0) / (1 + tied)
+    several = rivals > 1
     prompt = np.unique(prompts[best[first]][several], return_inverse=True)[1]
     return np.bincount(prompt, credits[several]) / np.bincount(prompt)
 

@@ -55,7 +55,9 @@ def score_pairs(
 
     `method` says how log-probs become rewards, and is None for a reward model.
     """
-    judge, generates, remaining = judges[0], judges[0].head.generates, iter(encoded)
+    judge = judges[0]
+    generates = judges[0].head.generates
+    remaining = iter(encoded)
     while batch := list(islice(remaining, batch_size)):
         starts = generates and batch[0].fitted.kind is not DataKind.SUPERVISED  # as in training
         groups = groups_of([item.fitted for item in batch], frame.start if starts else None, judge.images)
@@ -107,7 +109,8 @@ def _token_weights(lengths: list[np.ndarray], method: RunMethod | None) -> np.nd
 
 def _scored(item: EncodedExample, found: dict[str, np.ndarray], by: str | None) -> ScoredExample:
     scores = {name: values.tolist() for name, values in found.items()}
-    tokens, origin = item.fitted, item.fitted.origin
+    tokens = item.fitted
+    origin = item.fitted.origin
     if not np.isfinite(list(scores.values())).all():
         raise PrefPadError(f"{origin}: the score is not finite. Use --dtype bfloat16 or float32.")
     record: dict[str, Any] = {"source": origin.source, origin.unit: origin.number}

@@ -194,7 +194,8 @@ class Recipe:
 
     def model_arguments(self) -> dict[str, Any]:
         """The trainer's `model`, `peft_config` and `quantization_config`. It also sets `model_init_kwargs`."""
-        model, config = self.model, self.config
+        model = self.model
+        config = self.config
         check_folder(Path(config.output_dir), models=[model.model_name_or_path])
         flags = {
             "revision": model.model_revision,
@@ -247,7 +248,8 @@ def _with_plain_config_flag(argv: list[str]) -> list[str]:
 def _short_help(parser: argparse.ArgumentParser, about: str) -> str:
     """Flags that this recipe lacks are left out. The defaults are those of a run that names its model and data."""
     defaults: dict[str, Any] = {**vars(parser.parse_known_args([])[0]), "config": None}
-    width, lines = max(len(flag) for flags in _HELP_GROUPS.values() for flag in flags), [about.strip()]
+    width = max(len(flag) for flags in _HELP_GROUPS.values() for flag in flags)
+    lines = [about.strip()]
     for title, flags in _HELP_GROUPS.items():
         lines += ["", f"{title}:"]
         for flag, text in flags.items():

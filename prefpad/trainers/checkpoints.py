@@ -60,14 +60,16 @@ class Checkpoints:
 
         Beside the trained weights, peft saves the adapter that training started from, and resized embeddings.
         """
-        trainer, model = self.trainer, self.trainer.model
+        trainer = self.trainer
+        model = self.trainer.model
         if not uses_fsdp2(trainer) and not is_partitioned(model):
             return None
         reshard(model)
         adapters = set(model.peft_config) if is_peft_model(model) else set()
         if not adapters and not final:
             return None
-        state, gathered = {}, dict[int, Tensor]()
+        state = {}
+        gathered = dict[int, Tensor]()
         for name, part in model.state_dict(keep_vars=True).items():
             words = name.split(".")
             in_layer = any(word.isdigit() for word in words)
@@ -117,7 +119,8 @@ class Checkpoints:
         with writing_to(target), staged(target, ".partial", replaces=WEIGHT_FILES) as stage:
             if (target / "README.md").exists():  # peft adds to the model card that it finds
                 shutil.copy(target / "README.md", stage)
-            model, processor = self.trainer.model, self.trainer.processing_class
+            model = self.trainer.model
+            processor = self.trainer.processing_class
             with saving_stop_tokens(
                 base_model(extract_model_from_parallel(model, keep_torch_compile=False)),
                 getattr(processor, "tokenizer", processor),

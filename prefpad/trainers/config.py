@@ -192,7 +192,8 @@ def _suit_hardware(config: TrainingArguments) -> None:
     if config.use_cpu:
         config.dataloader_pin_memory = False
     if config.bf16 is None and not config.fp16 and not has_fast_bf16(config.use_cpu):
-        config.bf16, launched = False, os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        config.bf16 = False
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         if launched == "bf16":  # transformers would follow the launcher's config
             os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
         if launched in ("bf16", "no"):

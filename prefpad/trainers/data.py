@@ -73,7 +73,8 @@ class MappedStream(torch.utils.data.IterableDataset[Columns]):
     """A stream whose rows pass through `change` each time that it is read."""
 
     def __init__(self, stream: EncodedStream, change: Callable[[Iterator[Columns]], Iterator[Columns]]) -> None:
-        self.stream, self.change = stream, change
+        self.stream = stream
+        self.change = change
 
     def set_epoch(self, epoch: int) -> None:
         self.stream.set_epoch(epoch)
@@ -181,9 +182,12 @@ class TrainerData:
         return dataset
 
     def _encode(self, data: DataLike, role: str) -> Dataset | EncodedStream:
-        tokenizer, settings, strict = self.tokenizer, self.settings, self.options.strict
+        tokenizer = self.tokenizer
+        settings = self.settings
+        strict = self.options.strict
         if is_prepared(data):
-            name, source = str(data), None
+            name = str(data)
+            source = None
             prepared = open_prepared(
                 Path(name),
                 tokenizer,

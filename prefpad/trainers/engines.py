@@ -262,13 +262,17 @@ class Engines:
 
     def _runner(self, model: nn.Module) -> Runner:
         if model not in self._runners:
-            trainer, options, accelerator = self.trainer, self.options, self.trainer.accelerator
+            trainer = self.trainer
+            options = self.options
+            accelerator = self.trainer.accelerator
             unwrapped = accelerator.unwrap_model(model, keep_torch_compile=False)
             known = [runner for runner in self._runners.values() if runner.scorer.model is unwrapped]
             if not known:
-                pad_id, budget = self.tokenizer.pad_token_id, parse_budget(options.max_batch_tokens)
+                pad_id = self.tokenizer.pad_token_id
+                budget = parse_budget(options.max_batch_tokens)
                 scorer = Scorer(unwrapped, self.head, pad_id, accelerator.device, accelerator.autocast)
-                multiple, offload = trainer.args.pad_to_multiple_of, trainer.args.activation_offloading
+                multiple = trainer.args.pad_to_multiple_of
+                offload = trainer.args.activation_offloading
                 limits = Limits(budget, options.use_spare_memory, self.max_length, multiple, offload)
                 sharded = (
                     trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or not ranks.data_parallel(accelerator)
@@ -278,7 +282,9 @@ class Engines:
         return self._runners[model]
 
     def _check(self, runner: Runner, role: str) -> None:
-        model, args, trained = runner.scorer.model, self.trainer.args, runner is self.policy
+        model = runner.scorer.model
+        args = self.trainer.args
+        trained = runner is self.policy
         if self._towers is not None:
             runner.scorer.tower = self._towers(runner.scorer.base, runner.sharded)
         if trained and args.use_liger_kernel:  # the Trainer would put them in only after this check
@@ -286,7 +292,8 @@ class Engines:
         say(f"Checking that {role} scores a packed batch as it scores each sequence alone.")
         with compat.training_only(model, set(model.modules()), kernels=trained or None):
             verdict = runner.prepare(self._against_packing(), self._examples() if trained else None)
-        largest, right = verdict.difference.largest, ranks.everywhere(verdict.difference.ok)
+        largest = verdict.difference.largest
+        right = ranks.everywhere(verdict.difference.ok)
         if verdict.training_fault or (not right and unfamiliar_adapter(model)):
             self._stand_aside(verdict.training_fault or f"with {unfamiliar_adapter(model)}, scores depend on the batch")
             return
@@ -361,11 +368,19 @@ def trl_head(
     """The kernel always takes its statistics, so that the policy and the reference round alike."""
     from trl.kernels import ChunkedLogProbFunction  # in TRL 1.15 this needs Triton, which a CPU's PyTorch lacks
 
-    temperature, columns_at_once = 1.0, min(1 << 15, round_up(len(weight), 128))
+    temperature = 1.0
+    columns_at_once = min(1 << 15, round_up(len(weight), 128))
     # Triton launches on the current device, and a `device_map` may have put the head on another.
     with torch.accelerator.device_index(hidden.device.index):
         outputs: tuple[Tensor, ...] = ChunkedLogProbFunction.apply(
-            *(hidden, weight, bias, targets, temperature, columns_at_once),
-            *(logit_map.softcap, logit_map.scale, TokenScores._fields),
+            hidden,
+            weight,
+            bias,
+            targets,
+            temperature,
+            columns_at_once,
+            logit_map.softcap,
+            logit_map.scale,
+            TokenScores._fields,
         )
     return TokenScores(*outputs[: 5 if statistics else 1])

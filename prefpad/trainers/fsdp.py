@@ -64,7 +64,9 @@ class Sharder:
 
     def begin(self) -> None:
         """Called once the accelerator exists, while TRL's constructor is still running."""
-        trainer, reference, self.reference = self.trainer, self.reference, None
+        trainer = self.trainer
+        reference = self.reference
+        self.reference = None
         finish_fsdp(trainer)
         models = [model for model in (trainer.model, reference) if model is not None]
         if not uses_fsdp2(trainer) or trainer.accelerator.state.fsdp_plugin.ignored_modules:
@@ -92,14 +94,16 @@ class Sharder:
 
     def check_reference(self) -> None:
         """Called once TRL has prepared it, because under ZeRO-3 and FSDP1 that is what shards it."""
-        check, self._reference_check = self._reference_check, None
+        check = self._reference_check
+        self._reference_check = None
         if check is not None and self.trainer.ref_model is not None:
             self._conclude(check, self.trainer.ref_model)
 
     def finish(self) -> None:
         """Shard the policy now if it is in pieces, or if the reference's log-probs are about to be computed."""
         self._hidden.close()
-        trainer, model = self.trainer, self.trainer.model
+        trainer = self.trainer
+        model = self.trainer.model
         if uses_fsdp2(trainer) and (
             pieces.is_in_pieces(model) or getattr(trainer.args, "precompute_ref_log_probs", False)
         ):

@@ -64,7 +64,9 @@ class Loaders:
 
     def for_training(self, *, may_balance: bool) -> DataLoader[Any] | None:
         """None if TRL's own loader will do. With `may_balance`, ranks swap examples to even out their tokens."""
-        trainer, args, grouped = self.trainer, self.trainer.args, self.grouped
+        trainer = self.trainer
+        args = self.trainer.args
+        grouped = self.grouped
         ours = (
             isinstance(trainer.train_dataset, Dataset)
             and {"prompt_key", "tokens", "length"} <= set(trainer.train_dataset.column_names)
@@ -80,7 +82,9 @@ class Loaders:
 
     def over(self, dataset: Dataset, batches: Iterable[list[int]]) -> DataLoader[Columns]:
         """A loader of the given batches of rows. An empty one becomes a dummy."""
-        args, collate, dataset = self.trainer.args, self.collate(), self.needed_columns(dataset)
+        args = self.trainer.args
+        collate = self.collate()
+        dataset = self.needed_columns(dataset)
         collate.dummy = dataset[int(column(dataset, "tokens").argmin())]
         return DataLoader(
             _AllowingEmpty(dataset),
@@ -134,9 +138,12 @@ class Loaders:
 
     def _rank_batches(self, dataset: Dataset, balanced: bool) -> RankBatches:
         """A sampler whose order is the one that transformers gives a single process, unless prompts are grouped."""
-        args, grouped = self.trainer.args, self.grouped
-        seed, batch_size = data_seed(args), compat.train_batch_size(self.trainer)
-        strategy, prompts = args.train_sampling_strategy, column(dataset, "prompt_key")
+        args = self.trainer.args
+        grouped = self.grouped
+        seed = data_seed(args)
+        batch_size = compat.train_batch_size(self.trainer)
+        strategy = args.train_sampling_strategy
+        prompts = column(dataset, "prompt_key")
         if strategy == "batch_rebalance" or (grouped and strategy != "random"):
             instead = "`group_by_prompt` decides the order" if grouped else "prefpad balances the ranks by itself"
             say(f"`train_sampling_strategy={strategy!r}` is ignored: {instead}.")

@@ -101,7 +101,8 @@ class Recorder:
 
 def starting_point(given: Arguments, *, by_name: bool) -> BaseWeights:
     """Called as soon as the model is loaded, before its files or the Hub's branch can change."""
-    model, options = given["model"], (given["args"].model_init_kwargs or {}) if by_name else {}
+    model = given["model"]
+    options = (given["args"].model_init_kwargs or {}) if by_name else {}
     saved = getattr(model, "active_peft_config", None)
     revision = saved.revision if saved else options.get("revision") or getattr(given["peft_config"], "revision", None)
     return base_weights(model.config.name_or_path, revision or ("main" if by_name else None), options.get("cache_dir"))

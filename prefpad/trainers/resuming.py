@@ -74,7 +74,8 @@ class Continuity:
     def data_order(self) -> dict[str, object]:
         """Everything that decides which pairs a step holds."""
         if self._order is None:
-            args, data = self.trainer.args, self.trainer.train_dataset
+            args = self.trainer.args
+            data = self.trainer.train_dataset
             stored = isinstance(data, Dataset)
             self._order = {
                 "the number of pairs": len(data) if stored else None,
@@ -91,7 +92,8 @@ class Continuity:
         return compat.train_batch_size(self.trainer) * (1 if args.accelerator_config.split_batches else args.world_size)
 
     def _steps_per_epoch(self) -> int | None:
-        args, data = self.trainer.args, self.trainer.train_dataset
+        args = self.trainer.args
+        data = self.trainer.train_dataset
         if not isinstance(data, Dataset) or compat.overridden(self.trainer, *compat.LOADER_METHODS):
             return None
         batches = (math.floor if args.dataloader_drop_last else math.ceil)(len(data) / self._batch_size())
@@ -128,7 +130,8 @@ class Continuity:
 
     def _check_restorable(self, found: Checkpoint, saved: RunSettings) -> None:
         """Whether the checkpoint's weights and optimizer fit this run. No setting overrules that."""
-        trainer, config = self.trainer, None if saved.adapter else adapter_config(str(found.folder))
+        trainer = self.trainer
+        config = None if saved.adapter else adapter_config(str(found.folder))
         stored = saved.adapter or (adapter_settings(config) if config else {})
         if changed := differences(stored, adapter_settings(getattr(trainer.model, "active_peft_config", None))):
             raise PrefPadError(
@@ -163,12 +166,16 @@ class Continuity:
         self._check_restorable(found, saved)
         self._check_best(found)
         self._check_reference(found, saved)
-        args, step, per_epoch = self.trainer.args, found.step, self._steps_per_epoch()
-        order, stored = self.data_order(), dict(found.record.get("order", {}))
+        args = self.trainer.args
+        step = found.step
+        per_epoch = self._steps_per_epoch()
+        order = self.data_order()
+        stored = dict(found.record.get("order", {}))
         stored = {key: value for key, value in stored.items() if key != _FINGERPRINT or value}  # rows may be unencoded
         if args.auto_find_batch_size:  # the checkpoint's batch size is taken over
             stored.pop("the pairs in a step", None)
-        settings, resplit = _settings_of(found, saved), self._split_differences(found)
+        settings = _settings_of(found, saved)
+        resplit = self._split_differences(found)
         if resplit and getattr(self.recorder.objective(), "with_kl", False):
             stored.pop(_FINGERPRINT, None)  # it covers the KL rows, which follow the batch size
             moved = differences(stored, order) or f"{resplit}, and KTO takes its KL term from each batch"
@@ -181,7 +188,8 @@ class Continuity:
                 "that folder as its model. To go on against the first reference, set `ignore_data_skip`."
             )
         # Without a record, the checkpoint's own count of epochs shows whether a step was as large.
-        epochs, checkable = found.state.get("epoch"), per_epoch and not args.auto_find_batch_size
+        epochs = found.state.get("epoch")
+        checkable = per_epoch and not args.auto_find_batch_size
         if not found.record and epochs and checkable and abs(epochs * per_epoch - step) > 1 + 1e-6:
             moved = f"an epoch has about {step / epochs:.0f} steps there and {per_epoch} here"
         if moved or not isinstance(self.trainer.train_dataset, Dataset):  # nothing else tells a stream's ids

@@ -47,7 +47,8 @@ def resolve(
     given: Arguments, options: Options, *, reward: bool, trls_collator: bool
 ) -> tuple[PreTrainedTokenizerBase, list[PreTrainedModel]]:
     """Put objects in place of the names among a trainer's arguments. Returns the text tokenizer and the models."""
-    args, name = given["args"], given["model"]
+    args = given["args"]
+    name = given["model"]
     with ranks.failing_together():  # one node may have to download what the others have
         model = _model(name, args, reward, given.pop("quantization_config"), given["peft_config"], trls_collator)
     processor = _processor(given, "vision_config" in model.config.sub_configs or "image" in model.input_modalities)
@@ -85,7 +86,8 @@ def keep_adapter_precise(model: PreTrainedModel | PeftModel, args: TrainingArgum
     also without mixed precision, where a trained head has to get the model's own dtype back.
     """
     rounds = getattr(model, "is_quantized", False) and args.deepspeed_plugin is None
-    rounds, dtype = rounds and (args.bf16 or release("trl") < (1, 20)), model.dtype
+    rounds = rounds and (args.bf16 or release("trl") < (1, 20))
+    dtype = model.dtype
     exact = {
         weight: weight.data for weight in model.parameters() if rounds and is_peft_model(model) and weight.requires_grad
     }
@@ -150,7 +152,8 @@ def _model(
             raise PrefPadError(
                 f"{model} is already an adapter. Leave out `peft_config` (--use_peft) to train it further."
             )
-        peft, adapter = True, saved
+        peft = True
+        adapter = saved
     quantized = quantization is not None and not getattr(quantization, "dequantize", False)
     if quantized and not peft:
         raise PrefPadError("Quantized weights cannot be trained themselves. Add `peft_config` (--use_peft) for QLoRA.")
@@ -172,7 +175,9 @@ def _model(
 
 def _processor(given: Arguments, takes_images: bool) -> Processor:
     """The tokenizer or processor that was given, to the trainer or its collator. Failing that, the model's own."""
-    args, model, collator = given["args"], given["model"], given["data_collator"]
+    args = given["args"]
+    model = given["model"]
+    collator = given["data_collator"]
     held = (given["processing_class"], *(getattr(collator, name, None) for name in ("processor", "tokenizer")))
     if (found := next((each for each in held if each is not None), None)) is not None:
         return found
@@ -219,8 +224,10 @@ def check_encoder_decoder(given: Arguments) -> None:
 
 def provide_reference(given: Arguments, blocks: ExitStack) -> None:
     """The reference is the model as training finds it: a copy, or the model itself with its adapter off or frozen."""
-    args, model = given["args"], given["model"]
-    adapted, sharded = given["peft_config"] is not None or is_peft_model(model), FsdpSettings(args).wanted
+    args = given["args"]
+    model = given["model"]
+    adapted = given["peft_config"] is not None or is_peft_model(model)
+    sharded = FsdpSettings(args).wanted
     needs_copy = not adapted and (not args.precompute_ref_log_probs or sharded)
     if given["ref_model"] is None and needs_copy:
         given["ref_model"] = _copy_of(model, args).requires_grad_(False).eval()
@@ -230,7 +237,8 @@ def provide_reference(given: Arguments, blocks: ExitStack) -> None:
         # PiSSA and its kin move part of the base into the adapter, so turning that off would give a damaged model.
         # TRL freezes a copy of an adapter that it is handed, but must not initialise that copy in the same way.
         if given["peft_config"] is not None:
-            given["model"], given["peft_config"] = get_peft_model(model, config), None
+            given["model"] = get_peft_model(model, config)
+            given["peft_config"] = None
         configs = given["model"].peft_config
         blocks.enter_context(compat.swapped(configs["default"], init_lora_weights=True))
         blocks.callback(

@@ -177,7 +177,8 @@ class Overrides(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        stock, rest = super().evaluation_loop, (description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        stock = super().evaluation_loop
+        rest = (description, prediction_loss_only, ignore_keys, metric_key_prefix)
         return self._parts.evaluation.loop(lambda loader: stock(loader, *rest), dataloader, metric_key_prefix)
 
     def prediction_step(

@@ -51,14 +51,17 @@ class SavedModelScorer:
         kind = {"reward": not head.generates, "all_labels": isinstance(head, RewardHead) and head.label is not None}
         run = load_run(name, adapter, placement, tokenizer=tokenizer, revision=revision, record=record, **kind)
         self.run = run
-        self.name, self.head, self.device = adapter or name, head, run.device
+        self.name = adapter or name
+        self.head = head
+        self.device = run.device
         self.adapted = is_adapted(run.model)
         if self.adapted and head.generates and load_reference_adapter(run.model, self.name):
             say(f"{self.name} continued an earlier adapter, so that one is its reference, as it was in training.")
         self.runner = Runner(Scorer(run.model, head, run.pad_id, self.device), tokenizer, limits)
         if not head.generates and may_know_segments(self.name, tokenizer):
             mark_segments(self.runner.scorer.base, tokenizer)
-        self.images, self.features = images, FeatureCache()
+        self.images = images
+        self.features = FeatureCache()
         self._ready = self._met_images = self._met_long_rows = False
 
     def take_images(self) -> str | None:
@@ -79,7 +82,9 @@ class SavedModelScorer:
         """Choose the layout and the size of a pass."""
         if (tower := self.runner.scorer.tower) is not None:
             tower.parts.requires_grad_(False)  # so that its features are reused
-        verdict, self.runner.inference_plan, self._ready = self.runner.prepare(), None, True
+        verdict = self.runner.prepare()
+        self.runner.inference_plan = None
+        self._ready = True
         if tower is not None:
             tower.refresh(self.runner.scorer.model)
         if not verdict.difference.ok:
@@ -104,7 +109,8 @@ class SavedModelScorer:
         samples = samples_of(self.readable(groups))
         shown = any(sample.images for sample in samples)
         if shown and not self._met_images:  # only now, so that text alone never depends on the tower
-            self._met_images, reason = True, self.take_images()
+            reason = self.take_images()
+            self._met_images = True
             self._ready = self._ready and reason is not None
             if reason:
                 say(f"{self.name} scores each sequence of a batch with images alone, which is slower: {reason}.")

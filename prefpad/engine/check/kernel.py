@@ -95,7 +95,8 @@ def _trees() -> list[Tree]:
 
 
 def _fault(varlen: Varlen, form: Form, device: torch.device, dtype: torch.dtype) -> str | None:
-    random, window = torch.Generator().manual_seed(0), _WINDOW if form.windowed else None
+    random = torch.Generator().manual_seed(0)
+    window = _WINDOW if form.windowed else None
     shapes = [(form.heads, form.head_dim), (form.key_heads, form.head_dim), (form.key_heads, form.value_dim)]
     for tree in _trees():
         weights, *inputs = (
@@ -134,7 +135,8 @@ def _layer_fault(kernel: Operation, call: KernelCall) -> str | None:
 
     with torch.inference_mode(False), torch.enable_grad():
         try:
-            found, wanted = outcome(kernel), outcome(call.plain)
+            found = outcome(kernel)
+            wanted = outcome(call.plain)
         except Exception as error:  # Triton's compiler has errors of its own, and Liger may not be installed
             return _raised(error)
     number = _first_mismatch(found, wanted, max(_LAYER_TOLERANCE.get(tensor.dtype, 0) for tensor in call.inputs))

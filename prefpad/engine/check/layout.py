@@ -36,7 +36,8 @@ T = TypeVar("T")
 # The mean difference allowed: a share of the scores' own spread, plus a constant. Rounding grows with both.
 _TOLERANCE = {torch.bfloat16: (0.06, 0.01), torch.float16: (0.015, 0.003), torch.float32: (5e-5, 1e-5)}
 _NOISE_ALLOWED = 3  # as a multiple of how far one rounding of the embeddings moves this model's scores
-LEAST_LAYERS, _MOST_LAYERS = 4, 8
+LEAST_LAYERS = 4
+_MOST_LAYERS = 8
 # The relative error allowed at the median token, which a few tokens that rounding sends to another expert do not move.
 GRADIENT_TOLERANCE = {torch.bfloat16: 0.3, torch.float16: 0.08, torch.float32: 2e-3}
 _LEAK = 1e-5
@@ -109,7 +110,8 @@ class SelfCheck:
 
     def choose(self, against_packing: str | None = None) -> Verdict:
         """Set the scorer to the fastest layout that is right. If none is, the verdict's difference is not `ok`."""
-        scorer, notes = self.scorer, list[str]()
+        scorer = self.scorer
+        notes = list[str]()
         triton_works = self._choose_head(notes)
         native = support.needs_own_forward(scorer)
         unshared = native or against_packing or support.obstacle_to_sharing(scorer)
@@ -141,7 +143,8 @@ class SelfCheck:
                 return self._compare(run().values)
             sizes = self.scorer.head.sizes(self.samples).tolist()
             scores, gradient = _with_gradient(self._layer, run, lambda scores: scores.values.split(sizes)[self._row])
-        difference, tree = self._compare(scores.values.detach()), work.tree
+        difference = self._compare(scores.values.detach())
+        tree = work.tree
         size = len(tree.input_ids)
         slots = np.arange(size)[None] if layout is Layout.PACKED else lay_out([tree.paths])[0][0].slots
         if gradient is None or (found := _by_token(gradient, slots.shape)) is None:
@@ -189,7 +192,8 @@ class SelfCheck:
 
     def _choose_kernels(self, with_sdpa: Difference, notes: list[str]) -> Difference:
         """A faster kernel is taken on every rank or on none, because under FSDP a pass is made of collective calls."""
-        kernels, route = Kernels(), self.scorer.last_route
+        kernels = Kernels()
+        route = self.scorer.last_route
         if route and route.calls and (varlen := find_varlen(self.device, self.dtype)) is not None:
             kernels, faults = checked_kernels(varlen, (form for _, form in route.calls), self.device, self.dtype)
             notes += faults
@@ -225,7 +229,8 @@ class SelfCheck:
         """Some models magnify rounding, as when it sends a token to another expert. That is no fault of a layout."""
         if self._noise is not None or ranks.everywhere(difference.mean <= difference.allowed):
             return difference
-        random, step = torch.Generator().manual_seed(0), torch.finfo(self.precision).eps
+        random = torch.Generator().manual_seed(0)
+        step = torch.finfo(self.precision).eps
 
         def nudge(module: nn.Module, args: object, states: Tensor) -> Tensor:
             return (states * (1 + step * torch.randn(states.shape, generator=random)).to(states.device)).to(states)
@@ -246,7 +251,8 @@ class SelfCheck:
         try:
             alone, gradient = _with_gradient(self._layer, partial(self._alone, row), lambda alone: alone.values)
         except Exception:  # if the forward pass is at fault, it raises again
-            alone, gradient = self._alone(row), None
+            alone = self._alone(row)
+            gradient = None
         gradient = None if gradient is None else _by_token(gradient, (1, len(row.ids)))
         self._gradient = (
             gradient if ranks.everywhere(gradient is not None and bool(gradient.isfinite().all())) else None
@@ -329,7 +335,8 @@ def _by_token(gradient: Tensor, shape: tuple[int, int]) -> Tensor | None:
 
 def _gradient_fault(found: Tensor, alone: Tensor, path: np.ndarray, dtype: torch.dtype) -> str | None:
     """`found` has a row for each of the tree's slots, and `alone` one for each slot of the sequence's `path`."""
-    slots, sizes = torch.from_numpy(path), alone.norm(dim=1)
+    slots = torch.from_numpy(path)
+    sizes = alone.norm(dim=1)
     if not found.index_fill(0, slots, 0).norm() <= _LEAK * alone.norm():
         return "a sequence's gradient reaches tokens of other sequences"
     errors = ((found[slots] - alone).norm(dim=1) / sizes)[sizes > 1e-3 * sizes.max()]

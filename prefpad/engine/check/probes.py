@@ -10,7 +10,8 @@ from prefpad.engine.scorer import Scorer
 
 # Linear attention works in chunks of 64 tokens, and attention kernels in tiles of 128. A probe is longer than both, and
 # than a model's own chunk or window up to `_MOST_SPAN`. A longer window is checked by the attention calls' arguments.
-_LEAST_SPAN, _MOST_SPAN = 128, 256
+_LEAST_SPAN = 128
+_MOST_SPAN = 256
 
 
 class Probes:
@@ -18,18 +19,23 @@ class Probes:
 
     def __init__(self, scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> None:
         seq2seq = scorer.head.generates and scorer.base.config.is_encoder_decoder
-        frame, self.random = Frame.of(tokenizer, seq2seq=seq2seq), np.random.default_rng(0)
+        frame = Frame.of(tokenizer, seq2seq=seq2seq)
+        self.random = np.random.default_rng(0)
         size = min(len(tokenizer), vocabulary_size(scorer.base), 2000)
-        self.vocabulary, self.frame_ids = vocabulary_size(scorer.base), [tokenizer.eos_token_id, scorer.pad_id]
+        self.vocabulary = vocabulary_size(scorer.base)
+        self.frame_ids = [tokenizer.eos_token_id, scorer.pad_id]
         media = [getattr(scorer.base.config, f"{kind}_token_id", None) or -1 for kind in ("image", "video", "audio")]
-        self.plain, self.tower = np.setdiff1d(np.arange(size), [*tokenizer.all_special_ids, *media]), scorer.tower
+        self.plain = np.setdiff1d(np.arange(size), [*tokenizer.all_special_ids, *media])
+        self.tower = scorer.tower
         self.frame_ids += media
         limit = position_limit(scorer.base.config) or rope_threshold(scorer.config)
         limit = getattr(scorer.base, "max_seq_length", limit)  # Unsloth cuts every input to this
         virtual = scorer.model.active_peft_config.num_virtual_tokens if scorer.virtual_tokens else 0
-        self.limit, self.span = limit and max(limit - virtual, 1), _span(scorer.config)
+        self.limit = limit and max(limit - virtual, 1)
+        self.span = _span(scorer.config)
         self.start, end = (np.array(ids, dtype=np.int64) for ids in (frame.prefix, frame.suffix))
-        self.prompt_end, self.reply_end = end if seq2seq else end[:0], end if seq2seq or frame.encoder else end[:0]
+        self.prompt_end = end if seq2seq else end[:0]
+        self.reply_end = end if seq2seq or frame.encoder else end[:0]
 
     def draw(self, count: int) -> np.ndarray:
         return self.random.choice(self.plain, count)
@@ -50,7 +56,8 @@ class Probes:
             usable = ids[(ids >= 0) & (ids < self.vocabulary) & ~np.isin(ids, [i for i in self.frame_ids if i])]
             return np.concatenate([usable, self.draw(length)])[: max(min(length, (self.limit or 99) // 4), 1)]
 
-        texts, filled = [], [*examples, *[[self.draw(0)]] * 2]
+        texts = []
+        filled = [*examples, *[[self.draw(0)]] * 2]
         for (prompt, *replies), lengths in zip(filled, [(24, 14, 2), (2, 1, 5)], strict=False):
             start = cut(prompt[-lengths[0] :], lengths[0])
             texts += [

@@ -128,7 +128,8 @@ def rope_threshold(config: PretrainedConfig) -> int | None:
 
 def _head_trains_more(scorer: Scorer) -> bool:
     """A scale on the logits that starts at 1 would pass any probe, and go wrong as soon as it is trained."""
-    base, head = scorer.base, scorer.base.get_output_embeddings()
+    base = scorer.base
+    head = scorer.base.get_output_embeddings()
     known = {p for name, p in head.named_parameters() if name.rpartition(".")[2] in ("weight", "bias", "_flat_param")}
     known.update(scorer.backbone.parameters())
     beside = head if "vision_config" in base.config.sub_configs else base  # an image tower may stand there too

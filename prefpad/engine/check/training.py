@@ -33,7 +33,8 @@ def training_fault(scorer: Scorer, samples: list[Sample], allowed: float, dtype:
 
     `allowed` is the mean difference between scores that rounding to `dtype` explains.
     """
-    model, adapter = scorer.model, unfamiliar_adapter(scorer.model)
+    model = scorer.model
+    adapter = unfamiliar_adapter(scorer.model)
     if is_managed(model):
         return adapter and f"{adapter} cannot be checked under ZeRO-3 or FSDP1"
 
@@ -52,7 +53,8 @@ def training_fault(scorer: Scorer, samples: list[Sample], allowed: float, dtype:
 
     added = _added_modules(model)
     with perturbed(model), compat.training_only(model, {*added, *scorer.mixers}):
-        generators, layers = RandomState.of(scorer.device), _LayerState(added)
+        generators = RandomState.of(scorer.device)
+        layers = _LayerState(added)
         expected, expected_gradients = _step(model, plain)
         if not ranks.everywhere(not layers.changed()):
             return f"{adapter or 'a layer'} keeps state from one batch to the next"
@@ -103,7 +105,8 @@ def _gradient_fault(found: Mapping[str, Tensor], expected: Mapping[str, Tensor],
 def perturbed(model: nn.Module) -> Iterator[None]:
     """Seeded noise on the trainable weights. Afterwards each has exactly its own values again."""
     reshard(model)
-    generator, originals = torch.Generator().manual_seed(0), list[tuple[Tensor, Tensor]]()
+    generator = torch.Generator().manual_seed(0)
+    originals = list[tuple[Tensor, Tensor]]()
     try:
         trained = [] if is_managed(model) else [weight for weight in model.parameters() if weight.requires_grad]
         for weight in (local_part(weight).data for weight in trained):
@@ -168,7 +171,9 @@ def _holders(module: nn.Module) -> Iterator[dict[str, object]]:
 @contextmanager
 def without_a_trace(model: nn.Module) -> Iterator[None]:
     """Afterwards, every random generator and the state of the added modules are as they were."""
-    layers, pythons, numpys = _LayerState(_added_modules(model)), random.getstate(), np.random.get_state()
+    layers = _LayerState(_added_modules(model))
+    pythons = random.getstate()
+    numpys = np.random.get_state()
     try:
         with torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}):
             yield

@@ -30,10 +30,13 @@ from prefpad.models.precision import compute_dtype
 from prefpad.models.weights import local_part
 
 _PROBE_TOKENS = 64  # recurrent layers work in chunks of this many
-_TILE_TOKENS, _TILE_COLUMNS = 4096, 32768  # the logits that TRL's kernel holds at once
+# The logits that TRL's kernel holds at once.
+_TILE_TOKENS = 4096
+_TILE_COLUMNS = 32768
 # Where the backward pass reaches a tensor that was kept, it holds up to three gradients of that size, as at the product
 # of a gated MLP. It also holds a few hidden states throughout.
-_GRADIENTS, _STATES = 3, 4
+_GRADIENTS = 3
+_STATES = 4
 _TOWER_STATES = 8  # what a vision layer's norms, attention and residuals hold, in hidden states
 
 
@@ -63,7 +66,8 @@ def measure_footprint(
     cases.append([([a, b, c], [d])])
     with scorer.autocast():
         width = compute_dtype(scorer.base, scorer.device).itemsize
-    sizes, counts = [], []
+    sizes = []
+    counts = []
     for samples in map(probes.of, cases):
         with _counting(scorer, width) as (saved, in_tiles, outside):
             scorer.run(Pass.of(samples), saving=Saving(kept=len(scorer.layers)), statistics=True)
@@ -108,7 +112,8 @@ def _flash_layers(scorer: Scorer) -> np.ndarray:
 
 def tower_bytes(tower: Tower, width: int, max_length: int | None) -> TowerBytes:
     """From the tower's sizes, and from how many patches a probe's tokens stand for. `width` is a number's bytes."""
-    config, (_, probe) = tower.config.vision_config, tower.probes[0]
+    config = tower.config.vision_config
+    (_, probe) = tower.probes[0]
     values = pixel_values(probe.inputs) / probe.tokens
     patches = values / (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1))
     state = config.hidden_size * max(width, tower.backbone.dtype.itemsize)
@@ -140,7 +145,8 @@ def _head_work(scorer: Scorer, width: int, kind: str) -> tuple[int, int, int, in
     states = 3 * hidden * max(width, scorer.base.dtype.itemsize)  # the last states, and the final norm's gradients
     if not isinstance(scorer.head, TokenHead):
         return 0, states, 0, 0, 0
-    head, vocabulary = scorer.base.get_output_embeddings(), vocabulary_size(scorer.base)
+    head = scorer.base.get_output_embeddings()
+    vocabulary = vocabulary_size(scorer.base)
     trained = [weight for weight in (head or table).parameters() if weight.requires_grad]
     gradient = sum(weight.numel() * (4 + weight.itemsize * (weight.itemsize != 4)) for weight in trained)
     if scorer.layout is Layout.NATIVE or hasattr(head, "quant_state"):  # whole logits, and fp32 copies of some
@@ -174,11 +180,14 @@ def checkpointed_by_fsdp(scorer: Scorer) -> np.ndarray:
 @contextmanager
 def _counting(scorer: Scorer, width: int) -> Iterator[tuple[list[_SavedBytes], list[_SavedBytes], _SavedBytes]]:
     """Yields a count for each layer, another as if it ran in tiles, and one for the rest. The pass fills them."""
-    seen, seen_in_tiles = WeakSet[torch.UntypedStorage](), WeakSet[torch.UntypedStorage]()
+    seen = WeakSet[torch.UntypedStorage]()
+    seen_in_tiles = WeakSet[torch.UntypedStorage]()
     saved = {layer: _SavedBytes(seen=seen) for layer in scorer.layers}
     in_tiles = {layer: _SavedBytes(seen=seen_in_tiles) for layer in scorer.layers}
-    outside, shapes = _SavedBytes(seen=seen), {frozenset(weight.shape) for weight in scorer.base.parameters()}
-    inside, counting = ExitStack(), list[_SavedBytes]()  # the present layer's counts
+    outside = _SavedBytes(seen=seen)
+    shapes = {frozenset(weight.shape) for weight in scorer.base.parameters()}
+    inside = ExitStack()
+    counting: list[_SavedBytes] = []  # the present layer's counts
 
     def note(tensor: Tensor, counts: list[_SavedBytes]) -> None:
         if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
@@ -199,7 +208,8 @@ def _counting(scorer: Scorer, width: int) -> Iterator[tuple[list[_SavedBytes], l
 
     def enter(layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         states = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        saved[layer].input, counting[:] = states.nbytes, (saved[layer], in_tiles[layer])
+        saved[layer].input = states.nbytes
+        counting[:] = (saved[layer], in_tiles[layer])
         inside.enter_context(counted_for(counting))
 
     def enter_tiled(part: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> None:

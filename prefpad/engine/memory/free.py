@@ -13,7 +13,8 @@ import torch
 
 from prefpad import ranks
 
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 # For versions 2 and 1 of cgroups: the limit, the use, and the part of the use that is page cache to be given back.
 _FILES = [
     ("memory.max", "memory.current", "inactive_file"),

@@ -34,7 +34,8 @@ class HostMemory:
 
     def __init__(self, free: int | None = None) -> None:
         """Without `free`, the machine is asked each time."""
-        self.free, self.most = free, 0
+        self.free = free
+        self.most = 0
         self.waiting: weakref.WeakSet[_Waiting] = weakref.WeakSet()
 
     def room(self) -> float:
@@ -51,7 +52,8 @@ class Offload:
     """One pass's inputs. Those that the host has no room for stay on the device."""
 
     def __init__(self, host: HostMemory) -> None:
-        self.host, self.room = host, host.room()
+        self.host = host
+        self.room = host.room()
         self._latest: Callable[[], _Waiting | None] = lambda: None
 
     def of(self, states: Tensor) -> torch.autograd.graph.saved_tensors_hooks:
@@ -77,8 +79,11 @@ class _Waiting:
 
     def __init__(self, tensor: Tensor, before: Callable[[], "_Waiting | None"]) -> None:
         self.copied: torch.cuda.Event | None = None
-        self.before, self.pinned = before, pinned_bytes(tensor.nbytes)
-        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.before = before
+        self.pinned = pinned_bytes(tensor.nbytes)
+        self.shape = tensor.shape
+        self.dtype = tensor.dtype
+        self.device = tensor.device
         self.on_device: Tensor | None = tensor.contiguous()
         parts = _blocks(self.on_device)
         self.on_host = [torch.empty(len(part), dtype=self.dtype, device="cpu", pin_memory=True) for part in parts]

@@ -21,10 +21,12 @@ Budget = int | Literal["auto"] | None
 Recomputed = tuple[np.ndarray, np.ndarray] | tuple[None, None]
 
 # The share of free memory that is planned with; the rest covers fragmentation.
-_SHARE, _CAUTIOUS_SHARE = 0.8, 0.6
+_SHARE = 0.8
+_CAUTIOUS_SHARE = 0.6
 # A pass of the first size keeps the device busy, so it is worth recomputing to reach it. Past the second, a larger
 # pass gains nothing.
-_CPU_TOKENS, _GPU_TOKENS = (1024, 2048), (4096, 32768)
+_CPU_TOKENS = (1024, 2048)
+_GPU_TOKENS = (4096, 32768)
 _MARGIN = 1.06  # for the many small tensors: indices, scores and statistics
 
 
@@ -148,7 +150,8 @@ def make_plan(
     footprint: Footprint, limits: Limits, machine: Machine, reserved: int = 0, recomputed: Recomputed = (None, None)
 ) -> Plan:
     """The same plan on every rank. `reserved` is the memory that gradients and the optimizer are yet to take."""
-    asked, free = limits.max_batch_tokens, machine.free
+    asked = limits.max_batch_tokens
+    free = machine.free
     if free is None:
         if asked == "auto":
             raise PrefPadError(f'`max_batch_tokens="auto"` cannot measure memory on {machine.kind}. Give a number.')
