@@ -57,9 +57,11 @@ def main() -> None:
         ours, theirs = rows_of(args, (Path(trl.__file__).parent / f"chat_templates/{args.template}.jinja").read_text())
         by_length = sorted(theirs, key=lambda row: len(row["input_ids"]))
         tuned: harness.Job = {"max_length": None, **checkpointing(False)}
-        single = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": args.batch_size * args.accumulation}
+        step = args.batch_size * args.accumulation
+        single = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": step}
+        in_twos = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": max(step // 2, 1)}
         jobs = {
-            "TRL, sorted batches": harness.job(args, "trl", by_length, "sft", **tuned),
+            "TRL, sorted batches": harness.job(args, "trl", by_length, "sft", **tuned, **in_twos),
             "TRL, one row a batch": harness.job(args, "trl", theirs, "sft", **tuned, **single),
             "prefpad": harness.job(args, "prefpad", ours, "sft", max_length=None),
         }
