@@ -114,15 +114,6 @@ class Comparison(NamedTuple):
     margin: float = 0.0
 
 
-def example_kind(replies: int, label: bool | None, comparisons: Sequence[Comparison]) -> DataKind:
-    """The kind of an example with so many replies."""
-    if comparisons:
-        return DataKind.GROUPS
-    if label is not None:
-        return DataKind.UNPAIRED
-    return DataKind.SUPERVISED if replies == 1 else DataKind.PAIRS
-
-
 @dataclass(frozen=True, slots=True)
 class TextExample:
     """A prompt with its replies: a pair, a group with `comparisons`, or one reply, which may have a `label`.
@@ -148,7 +139,11 @@ class TextExample:
 
     @property
     def kind(self) -> DataKind:
-        return example_kind(len(self.replies), self.label, self.comparisons)
+        if self.comparisons:
+            return DataKind.GROUPS
+        if self.label is not None:
+            return DataKind.UNPAIRED
+        return DataKind.SUPERVISED if len(self.replies) == 1 else DataKind.PAIRS
 
     @property
     def shown(self) -> tuple[tuple[ImageFile, ...], ...]:

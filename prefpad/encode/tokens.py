@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefpad.data.images import ImageFile
-from prefpad.data.records import Comparison, DataKind, MalformedError, Origin, T, example_kind
+from prefpad.data.records import Comparison, DataKind, MalformedError, Origin, T
 from prefpad.data.repeats import Identity
 from prefpad.data.values import Cell, label_of
 from prefpad.errors import PrefPadError
@@ -79,7 +79,11 @@ class TokenExample:
 
     @property
     def kind(self) -> DataKind:
-        return example_kind(len(self.replies), self.label, self.comparisons)
+        if self.comparisons:
+            return DataKind.GROUPS
+        if self.label is not None:
+            return DataKind.UNPAIRED
+        return DataKind.SUPERVISED if len(self.replies) == 1 else DataKind.PAIRS
 
     @property
     def lengths(self) -> list[int]:

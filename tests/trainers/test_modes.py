@@ -78,4 +78,4 @@ def test_a_warm_step_runs_through_few_files(tmp_path):
     steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 4}
     build(tmp_path, rows=text_pairs(16), with_=given, **steps).train()
     ours = sorted(file for file in files if Path(file).is_relative_to(Path(prefpad.__file__).parent))
-    assert 10 < len(ours) <= 28, ours
+    assert 10 < len(ours) <= 28, "\n".join(ours)
