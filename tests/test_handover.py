@@ -19,6 +19,7 @@ from transformers import (
 from trl import GRPOConfig, GRPOTrainer
 
 import prefpad.recipes.run
+from prefpad.models.loading import keep_quantized_weights_trainable
 from prefpad.recipes import dpo, kto, reward
 from tests.encode.samples import write_rows
 from tests.stacks import in_this_stack
@@ -170,6 +171,7 @@ def saved_adapter(folder, model, with_=None, **settings):
 
 def loaded_rewards(folder, trainer):
     model = AutoModelForSequenceClassification.from_pretrained(folder)
+    keep_quantized_weights_trainable(model)  # bitsandbytes' kernel for some CPUs takes no layer as narrow as these
     return [reward_alone(model, row[f"{side}_ids"]).item() for row in trainer.train_dataset for side in SIDES]
 
 

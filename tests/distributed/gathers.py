@@ -95,6 +95,7 @@ def faults(folder):
 
 
 def main(folder):
+    torch.compiler.set_stance("force_eager")  # or bitsandbytes compiles its fallback for each uneven shape
     found = {}
     for name, rule in {"plain": nullcontext, "as on CUDA": copying_as_cuda}.items():
         with rule():

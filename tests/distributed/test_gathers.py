@@ -27,7 +27,7 @@ def test_fsdp_qlora_gives_the_log_probs_of_the_unsharded_weights_under_cudas_cop
         model = gathers.loaded(folder / shape)
         keep_quantized_weights_trainable(model)
         assert any(weight.isnan().any() for weight in model.parameters()), "no packed word looks like a NaN"
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16), torch.compiler.set_stance("force_eager"):
             expected = gathers.log_probs(model)
         for found in ranks:
             runs = [run for name, run in found.items() if name.startswith(f"{shape},")]

@@ -150,3 +150,13 @@ def test_sample_and_rank_give_what_they_give_on_a_cpu(flash, prefpad, saved, tmp
         for flags in (["--dtype", "bfloat16"], ["--device", "cpu"])
     )
     assert 0 < (found - expected).norm() <= 0.05 * expected.norm()
+
+
+def test_train_finds_the_gpus_that_only_torch_sees(prefpad, mocker, tmp_path):
+    """As AMD's are, of which NVML knows nothing."""
+    mocker.patch("prefpad.launching.launch.read_topology", return_value=None)
+    mocker.patch("prefpad.launching.launch._AMD_DRIVER", tmp_path)
+    status, line, errors = prefpad("train", "--dry-run")
+    assert status == 0, errors
+    assert line.startswith(f"CUDA_VISIBLE_DEVICES={','.join(map(str, range(torch.cuda.device_count())))} ")
+    assert "cpu.yaml" not in line
