@@ -26,6 +26,8 @@ FLAGS = [contender.flag for contender in CONTENDERS.values()]
 def run_sides(args: argparse.Namespace, pairs: harness.Sample) -> dict[str, dict[str, list[float]]]:
     names = [name for name, contender in CONTENDERS.items() if contender.flag in ("default", *args.sides)]
     jobs = {name: harness.contender_job(args, pairs, name) for name in names}
+    if args.warm_epoch:
+        jobs = {name: job | {"warm_up": job["rows"]} for name, job in jobs.items()}
     if args.task == "kto":
         jobs.pop(SINGLE, None)  # the KL term needs two examples in a batch
     # One process saves the imports, but mixes up a CPU's peak memory.
@@ -62,6 +64,7 @@ def compare(args: argparse.Namespace, source: str) -> dict[str, Any]:
     }
     name = Path(source).name.partition(".")[0]
     described = {"data": name, "task": args.task, "pairs": len(pairs.shuffled), "grouped": args.group_by_prompt}
+    described["warm_epoch"] = args.warm_epoch
     suffix = f"-{args.random_weights}" if args.random_weights else ""
     return harness.save(args, f"throughput-{args.task}-{name}{suffix}", {**described, "sides": sides})
 
@@ -85,6 +88,11 @@ def main() -> None:
     parser.add_argument("--group-by-prompt", action="store_true", help="The packed side keeps prompts together.")
     parser.add_argument("--sides", nargs="+", choices=FLAGS, default=FLAGS, help="Those to run beside the default.")
     parser.add_argument("--one-process", action="store_true", help="On a GPU, run all sides in this process.")
+    parser.add_argument(
+        "--warm-epoch",
+        action="store_true",
+        help="On a CPU too, warm up with an epoch, so that a short run does not time the first touch of its memory.",
+    )
     args = parser.parse_args()
     with exit_on_error():
         for source in args.data:
