@@ -34,6 +34,7 @@ def train(job: harness.Job, rows: list[Row], held_out: list[Row], steps: int, **
     with tempfile.TemporaryDirectory() as folder:
         settings |= {"num_train_epochs": 1, "eval_strategy": "steps", "eval_steps": math.ceil(steps / _EVALUATIONS)}
         settings |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "warmup_steps": steps // 10}
+        settings["bf16"] = job["dtype"] == "bfloat16"
         trainer = PrefPadRewardTrainer(
             side.build_model(job, reward=True),
             args=PrefPadRewardConfig(folder, per_device_eval_batch_size=len(held_out), **settings),
