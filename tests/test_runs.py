@@ -77,6 +77,7 @@ def test_the_report_holds_the_saved_models_scores(run, loss):
     assert "<script" not in page and ("&lt;script&gt;" in page) == (loss == "simpo")
     assert not re.search(r"https?://|\bsrc=|\bhref=", page)
     assert "hf_secret" not in page + Path("out/prefpad_summary.json").read_text()
+    assert summary.settings["pad_token"] is trainer.args.pad_token is None
 
 
 @pytest.mark.parametrize("main", [pytest.param(kto.main, marks=pytest.mark.extended), reward.main])

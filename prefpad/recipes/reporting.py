@@ -192,7 +192,8 @@ def _settings(*parts: Any) -> tuple[dict[str, Any], list[str]]:
         plain = part.to_dict() if hasattr(part, "to_dict") else vars(part)
         for each in fields(part):
             if each.init and each.name in plain and each.name != "hub_token":
-                value = plain[each.name]
+                # `to_dict` masks every setting that is named like a credential.
+                value = getattr(part, each.name) if each.name in ("pad_token", "eos_token") else plain[each.name]
                 if isinstance(value, dict):
                     value = {key: inner for key, inner in value.items() if not str(key).endswith("token")}
                 values[each.name] = value
