@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from datasets import Dataset, IterableDataset
+from jinja2 import TemplateError
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 from transformers import EvalPrediction, PreTrainedModel, TrainingArguments, set_seed
@@ -289,6 +290,11 @@ class PrefPadTrainer(Overrides):
                 raise
             except ValueError as error:  # how TRL, transformers and peft refuse a setting
                 raise PrefPadError(str(error)) from error
+            except TemplateError as error:
+                raise PrefPadError(
+                    f"TRL's trainer tried the chat template on a short conversation, and it failed: {error}. Give a "
+                    "template for images with its model's processor, or set another `chat_template`."
+                ) from error
         set_up()
 
     def _take_images(self, images: ImageEncoder) -> None:

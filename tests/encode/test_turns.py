@@ -49,7 +49,8 @@ def served(prompt, reply, tokenizer, render=None, **options):
     found = [(ids(prompt + reply[:index], True), ids(prompt + reply[: index + 1], False)) for index in turns]
     thought = tokenizer.encode("<|channel>thought\n<channel|>", add_special_tokens=False)
     for context, whole in found:
-        if context[-len(thought) :] == thought:  # Gemma 4 serves it, and leaves it out of a reply
+        # Gemma 4 serves it, and most of its templates leave it out of a reply.
+        if context[-len(thought) :] == thought and whole[: len(context)] != context:
             whole[: len(context) - len(thought)] = context
     return [(whole, common_prefix_length(context, whole)) for context, whole in found]
 

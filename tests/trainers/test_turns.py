@@ -179,13 +179,35 @@ def test_sft_is_the_mean_over_the_tokens_of_every_turn(tmp_path, way):
     assert getattr(trainer, "ref_model", None) is None
 
 
-@pytest.mark.parametrize("template", TEMPLATES, ids=lambda path: path.stem)
+def sft_with(folder, template, chats):
+    tokenizer = tiny_tokenizer(chat_template=template.read_text())
+    given = {"processing_class": tokenizer, "model": tiny_model(max_position_embeddings=8192)}
+    return build(folder, "sft", rows=[{"messages": chat} for chat in chats], with_=given, max_length=None)
+
+
+@pytest.mark.skipif(
+    not hasattr(trl.chat_template_utils, "get_chat_template_end_of_turn_token_id"), reason="this TRL tries no template"
+)
+def test_a_template_on_which_trl_fails_is_refused(tmp_path):
+    """It reads only typed parts, which TRL gives only to a processor."""
+    (template,) = (path for path in TEMPLATES if path.stem == "llava_next")
+    with pytest.raises(PrefPadError, match="with its model's processor"):
+        sft_with(tmp_path, template, CHATS)
+
+
+@pytest.mark.parametrize(
+    "template", [path for path in TEMPLATES if not path.stem.startswith("llava_next")], ids=lambda path: path.stem
+)
 @pytest.mark.sweep(12)
 def test_sft_on_each_template_of_trls(tmp_path, template):
     """The encoder's tests compare these ids with the template's. Here each sample is scored alone."""
-    tokenizer, policy = tiny_tokenizer(chat_template=template.read_text()), tiny_model(max_position_embeddings=8192)
-    given = {"processing_class": tokenizer, "model": tiny_model(max_position_embeddings=8192)}
-    trainer = build(tmp_path, "sft", rows=[{"messages": chat} for chat in CHATS[::2]], with_=given, max_length=None)
+    policy = tiny_model(max_position_embeddings=8192)
+    try:
+        trainer = sft_with(tmp_path, template, CHATS[::2])
+    except PrefPadError as error:  # the template serves a prompt that rules reasoning out
+        assert "without a reply's reasoning" in str(error)
+        plain = [[{"role": each["role"], "content": each["content"]} for each in chat] for chat in CHATS[::2]]
+        trainer = sft_with(tmp_path, template, plain)
     batch = next(iter(trainer.get_train_dataloader()))
     losses = []
     for ids, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True):
