@@ -44,6 +44,12 @@ def run(tmp_path, mocker):
     return recipe
 
 
+@pytest.mark.parametrize(("flags", "value"), [([], None), (["--as_chat"], True), (["--as_chat", "false"], False)])
+def test_as_chat_may_stand_alone_like_any_other_switch(run, tmp_path, flags, value):
+    trainer = run(*flags, "--dataset_name", write_rows(tmp_path / "pairs.jsonl", text_pairs(4)), "--max_steps", 1)
+    assert trainer.args.as_chat is value
+
+
 @pytest.mark.parametrize("main", [dpo.main, reward.main])
 def test_a_run_holds_out_pairs_saves_and_sums_up(run, tmp_path, capsys, main):
     trainer = run("--dataset_name", write_rows(tmp_path / "pairs.jsonl", text_pairs(40)), "--max_steps", 2, main=main)
@@ -217,7 +223,8 @@ def test_bad_input_ends_with_a_message_and_no_traceback(run, capsys, flags, mess
 def test_every_real_file_is_prepared_and_trained_on_with_no_layout_flags(run, tmp_path, shared_data):
     tiny_model(vocab_size=49152).save_pretrained(tmp_path / "base")
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(tmp_path / "base")
-    files = sorted(path for path in shared_data.iterdir() if path.suffix != ".md")
+    conversations = ("reasoning-traces", "tau-airline")  # the tests of turns train on these
+    files = sorted(p for p in shared_data.iterdir() if p.suffix != ".md" and not p.name.startswith(conversations))
     assert files
     for path in files:
         folder = tmp_path / path.name

@@ -36,9 +36,9 @@ _TRL_LOSS_SETTINGS = (
 )
 
 
-def setting(default: object, text: str) -> Any:
-    """A dataclass field whose `text` is the help of its command-line flag."""
-    return field(default=default, metadata={"help": text})
+def setting(default: object, text: str, **flag: object) -> Any:
+    """A dataclass field whose `text` is the help of its command-line flag. `flag` goes to argparse."""
+    return field(default=default, metadata={"help": text, **flag})
 
 
 @dataclass
@@ -54,7 +54,10 @@ class Options:
     )
     system_prompt: str | None = setting(None, "A system message for pairs that have none.")
     as_chat: bool | None = setting(
-        None, "Turn plain pairs into user and assistant messages. If unset, unless the replies continue the prompts."
+        None,
+        "Turn plain pairs into user and assistant messages. If unset, unless the replies continue the prompts.",
+        nargs="?",  # transformers lets a flag stand alone only if its default is true or false
+        const=True,
     )
     strict: bool = setting(False, "Stop at the first row that would be skipped.")
     validation_pairs: int = setting(0, "With no eval_dataset, hold out this many pairs, or a fifth if that is fewer.")
