@@ -161,6 +161,7 @@ class Objective:
 
     divides_by_step: ClassVar[bool] = False  # whether the loss is a mean over the step, and not over each micro-batch
     may_couple: ClassVar[bool] = False  # whether `together` is a guess, which the gradients have to confirm
+    spans_ranks: ClassVar[bool] = False  # whether it averages over the micro-batches that the ranks take together
 
     @property
     def name(self) -> str:

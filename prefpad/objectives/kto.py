@@ -4,6 +4,7 @@ That is estimated from a second reply in each group, which is another example's 
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ class KTO(Objective):
     beta: float = 0.1
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
+
+    spans_ranks: ClassVar[bool] = True  # for the KL term, and for each label's figures in the log
 
     @property
     def kind(self) -> DataKind:

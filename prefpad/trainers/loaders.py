@@ -62,8 +62,11 @@ class Loaders:
         if self._sampler is not None:
             self._sampler.epoch = epoch
 
-    def for_training(self, *, may_balance: bool) -> DataLoader[Any] | None:
-        """None if TRL's own loader will do. With `may_balance`, ranks swap examples to even out their tokens."""
+    def for_training(self, *, may_balance: bool, keep_rounds: bool) -> DataLoader[Any] | None:
+        """None if TRL's own loader will do. With `may_balance`, ranks swap examples to even out their tokens.
+
+        With `keep_rounds`, they swap them only among the micro-batches that they take at the same time.
+        """
         trainer = self.trainer
         args = self.trainer.args
         grouped = self.grouped
@@ -77,7 +80,7 @@ class Loaders:
             raise PrefPadError("`group_by_prompt` needs stored text data and plain data parallelism. Turn it off.")
         if not ours or not (grouped or args.world_size > 1 or args.train_sampling_strategy == "batch_rebalance"):
             return None
-        self._sampler = self._rank_batches(trainer.train_dataset, may_balance and args.world_size > 1)
+        self._sampler = self._rank_batches(trainer.train_dataset, may_balance and args.world_size > 1, keep_rounds)
         return trainer.accelerator.prepare(self.over(trainer.train_dataset, self._sampler))
 
     def over(self, dataset: Dataset, batches: Iterable[list[int]]) -> DataLoader[Columns]:
@@ -136,7 +139,7 @@ class Loaders:
             return None
         return frozenset([*COLLATED_COLUMNS, *REFERENCE_KEYS[DataKind.GROUPS], *compat.signature_columns(self.trainer)])
 
-    def _rank_batches(self, dataset: Dataset, balanced: bool) -> RankBatches:
+    def _rank_batches(self, dataset: Dataset, balanced: bool, keep_rounds: bool) -> RankBatches:
         """A sampler whose order is the one that transformers gives a single process, unless prompts are grouped."""
         args = self.trainer.args
         grouped = self.grouped
@@ -164,7 +167,7 @@ class Loaders:
             len(dataset),
             batch_size,
             args.world_size,
-            accumulation=args.gradient_accumulation_steps,
+            accumulation=1 if keep_rounds else args.gradient_accumulation_steps,
             costs=column(dataset, "tokens") if balanced else None,
             prompts=prompts if grouped else None,
             drop_short=args.dataloader_drop_last,

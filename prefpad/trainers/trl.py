@@ -92,7 +92,9 @@ class Overrides(Trainer):
         return self._parts.loaders.adapted(super()._get_dataloader(*args, **kwargs))
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        ours = self._parts.loaders.for_training(may_balance=self._parts.steps.may_move_examples())
+        parts = self._parts
+        keep_rounds = parts.engines.objective().spans_ranks
+        ours = parts.loaders.for_training(may_balance=parts.steps.may_move_examples(), keep_rounds=keep_rounds)
         return super().get_train_dataloader() if ours is None else ours
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:

@@ -19,7 +19,6 @@ def assert_same(history, expected):
         assert series(history, key) == pytest.approx(series(expected, key), rel=2e-4, abs=2e-5), key
 
 
-@pytest.mark.extended
 def test_ddp_equals_trl_and_fsdp_qlora_equals_one_process_also_when_resumed(tmp_path):
     tiny_model(hidden_size=64, intermediate_size=128, head_dim=16).save_pretrained(tmp_path / "base")
     tiny_tokenizer().save_pretrained(tmp_path / "base")
