@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from prefpad.models.loading import is_reward_model, load_model
+from prefpad.models.loading import BASE_COPY, is_reward_model, load_model
 from prefpad.models.runs import Placement, load_run
 from tests.distributed import scenarios
 from tests.distributed.launch import finish, start
@@ -23,6 +23,7 @@ def weights(file):
 class Launch:
     def __init__(self, folder, config, names, ranks=2, **options):
         self.folder = folder
+        self.config = config
         scenarios.save_models(folder)
         if "peaks" in names:
             self.large = tiny_model(**scenarios.LARGE).bfloat16()
@@ -43,6 +44,8 @@ class Launch:
             placement = Placement(load_in_4bit="qlora" in name)
             assert load_run(str(folder), None, placement, tokenizer=tiny_tokenizer()).record.probes, name
         files = [path.relative_to(one) for path in one.rglob("*.safetensors")]
+        if self.config == "deepspeed_zero3":  # it saves no copy of a reward adapter's base
+            files = [file for file in files if BASE_COPY not in file.parts]
         assert len(files) >= 3
         for file in files:
             if not name.endswith("+resumed") or file.parts[0] != "checkpoint-2":

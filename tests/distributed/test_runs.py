@@ -7,7 +7,7 @@ import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from prefpad.models.loading import run_settings
+from prefpad.models.loading import keep_quantized_weights_trainable, run_settings
 from tests.distributed.launch import finish, free_port, read_reports, start
 from tests.distributed.runs import FP32, Run, series
 from tests.tiny import reward_alone
@@ -36,6 +36,7 @@ def test_fsdp_qlora_killed_while_saving_resumes_and_equals_one_process(tmp_path,
     assert all(weight.abs().sum() > 0 for name, weight in loaded.named_parameters() if "lora_B" in name)
     if task == "reward":
         probes, whole = run_settings(str(tmp_path / "two")).probes, builder.from_pretrained(tmp_path / "two")
+        keep_quantized_weights_trainable(whole)  # on some CPUs, bitsandbytes would otherwise compute in bf16
         assert [reward_alone(whole, ids).item() for ids in probes.ids] == pytest.approx(probes.scores, abs=1e-3)
 
 

@@ -43,7 +43,8 @@ def test_the_manual_lists_the_popular_families():
 
 
 def listed_layouts():
-    rows = [line.split("|") for line in sweep.MANUAL.read_text().split(sweep.START)[1].splitlines() if "| `" in line]
+    table = sweep.MANUAL.read_text().split(sweep.START)[1].split(sweep.END)[0]
+    rows = [line.split("|") for line in table.splitlines() if "| `" in line]
     return {name: row[1].strip() for row in rows for name in re.findall(r"`([\w-]+)`", row[3])}
 
 
