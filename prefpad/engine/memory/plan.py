@@ -27,7 +27,7 @@ _CAUTIOUS_SHARE = 0.6
 # pass gains nothing.
 _CPU_TOKENS = (1024, 2048)
 _GPU_TOKENS = (4096, 32768)
-_MARGIN = 1.06  # for the many small tensors: indices, scores and statistics
+_MARGIN = 1.065  # for the many small tensors: indices, scores and statistics
 
 
 def parse_budget(value: int | str | None) -> Budget:
