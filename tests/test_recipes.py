@@ -223,7 +223,7 @@ def test_bad_input_ends_with_a_message_and_no_traceback(run, capsys, flags, mess
 def test_every_real_file_is_prepared_and_trained_on_with_no_layout_flags(run, tmp_path, shared_data):
     tiny_model(vocab_size=49152).save_pretrained(tmp_path / "base")
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(tmp_path / "base")
-    conversations = ("reasoning-traces", "tau-airline")  # the tests of turns train on these
+    conversations = ("reasoning-traces", "tau-airline")  # they hold no pairs; the tests of turns read them
     files = sorted(p for p in shared_data.iterdir() if p.suffix != ".md" and not p.name.startswith(conversations))
     assert files
     for path in files:
